@@ -1,0 +1,1 @@
+"""Take a robot policy from near-zero success to a working skill."""

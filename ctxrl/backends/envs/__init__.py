@@ -1,0 +1,23 @@
+"""Environments by task name."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from ctxrl.backends.envs.libero import backend as libero
+from ctxrl.backends.plugins import find_plugin
+from ctxrl.core.protocols import Env, Task, View
+
+
+def _backend(spec: str) -> Any:
+    prefix = spec.partition("/")[0]
+    return libero if prefix.startswith("libero_") else find_plugin("envs", prefix) or libero
+
+
+def resolve_tasks(specs: Iterable[str]) -> list[Task]:
+    """Every task that the specs name, once each and in order."""
+    stripped = [spec.strip() for spec in specs]
+    return list(dict.fromkeys(task for spec in stripped for task in _backend(spec).resolve(spec)))
+
+
+def make_env(task: Task, view: View) -> Env:
+    return _backend(task.name).make(task, view)

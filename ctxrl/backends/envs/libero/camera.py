@@ -1,0 +1,67 @@
+"""Rendering a simulator's cameras, with the same pixels as stock LIBERO."""
+
+import warnings
+from typing import Any
+
+import mujoco
+import numpy as np
+from robosuite.utils import binding_utils
+
+from ctxrl.backends.envs.libero.culling import Culler
+from ctxrl.backends.envs.libero.libraries import APT_LINE
+from ctxrl.core.errors import UsageError
+
+COLLISION_GROUP = 0
+HIDDEN_GROUP = 5
+
+
+def correct_textures(model: Any) -> None:
+    """MuJoCo 3.3.3 began to load some textures as sRGB, darker than any checkpoint was trained on."""
+    if hasattr(model, "tex_colorspace"):
+        model.tex_colorspace[:] = mujoco.mjtColorSpace.mjCOLORSPACE_LINEAR
+
+
+class Renderer:
+    def __init__(self, sim: Any, size: int) -> None:
+        self._model, self._data = sim.model._model, sim.data._data
+        correct_textures(self._model)
+        self._model.vis.global_.offwidth = self._model.vis.global_.offheight = size
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                self._gl = binding_utils.GLContext(max_width=size, max_height=size, device_id=-1)
+                self._gl.make_current()
+            self._context = mujoco.MjrContext(self._model, mujoco.mjtFontScale.mjFONTSCALE_150)
+        except Exception as error:  # Each OpenGL loader has its own exception types.
+            raise UsageError(f"cannot render ({error}); on a bare server, run: {APT_LINE}") from error
+        mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
+        self._viewport = mujoco.MjrRect(0, 0, size, size)
+        self._scene = mujoco.MjvScene(self._model, maxgeom=1000)
+        self._options = mujoco.MjvOption()
+        self._options.geomgroup[COLLISION_GROUP] = 0
+        self._camera = mujoco.MjvCamera()
+        self._camera.type = mujoco.mjtCamera.mjCAMERA_FIXED
+        self._culler = Culler(self._model, self._options.geomgroup)
+
+    def frame(self, camera: str) -> np.ndarray:
+        """An upright image [size, size, 3]."""
+        model, data = self._model, self._data
+        self._gl.make_current()  # Otherwise another environment's context draws, wrongly and silently.
+        self._camera.fixedcamid = model.camera(camera).id
+        hidden, reflects = self._culler.hidden(data, self._camera.fixedcamid)
+        groups = model.geom_group[hidden]
+        model.geom_group[hidden] = HIDDEN_GROUP
+        mujoco.mjv_updateScene(
+            model, data, self._options, None, self._camera, mujoco.mjtCatBit.mjCAT_ALL, self._scene
+        )
+        model.geom_group[hidden] = groups
+        self._scene.flags[mujoco.mjtRndFlag.mjRND_REFLECTION] = reflects
+
+        mujoco.mjr_render(self._viewport, self._scene, self._context)
+        image = np.empty((self._viewport.height, self._viewport.width, 3), np.uint8)
+        mujoco.mjr_readPixels(image, None, self._viewport, self._context)
+        return image[::-1]
+
+    def close(self) -> None:
+        self._gl.make_current()
+        self._context.free()
+        self._gl.free()

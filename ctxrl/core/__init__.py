@@ -1,0 +1,1 @@
+"""The methods, written against protocols. Nothing here imports a backend."""

@@ -1,0 +1,1 @@
+"""Prompt-Driven Exploration: finding wordings under which a policy succeeds."""

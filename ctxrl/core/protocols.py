@@ -1,0 +1,138 @@
+"""What the methods need from environments, policies and prompt proposers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import torch
+
+Arrays = dict[str, np.ndarray]
+ObsMode = Literal["state", "pixels"]
+
+
+def is_image(key: str) -> bool:
+    return key.endswith("_image")
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    instruction: str
+    instruction_source: str
+    max_steps: int
+    official_starts: int
+    action_size: int
+    action_convention: str  # Actions under different conventions must never be mixed.
+    nouns: tuple[str, ...]  # What a viewer would name in the scene.
+
+
+@dataclass(frozen=True)
+class View:
+    """What an environment shows: always its state, and with `pixels` its cameras too."""
+
+    obs: ObsMode = "state"
+    image_size: int = 256
+
+
+class Env(Protocol):
+    """One task's world. Images are upright uint8 [height, width, 3], under keys ending in `_image`."""
+
+    init_state: np.ndarray
+
+    def reset(self, seed: int, official_start: int | None) -> Arrays:
+        """Begin from one of the benchmark's start states, or from a fresh layout if None."""
+
+    def step(self, action: np.ndarray, look: bool) -> tuple[Arrays | None, bool]:
+        """Act once. Returns the next observation if `look`, and whether the task is done."""
+
+    def state(self) -> np.ndarray: ...
+
+    def render(self, state: np.ndarray) -> np.ndarray:
+        """A frame of a state from the episode that was last reset."""
+
+    def close(self) -> None: ...
+
+
+@runtime_checkable
+class Policy(Protocol):
+    """Runs in the main process and serves the workers in batches."""
+
+    identity: str  # Changes whenever the behaviour does.
+    view: View
+    action_convention: str | None  # None fits any.
+    instructions: Sequence[str]  # What it was trained on, if known.
+    # Matrix products round differently in other shapes. A policy that states a size always gets that
+    # many rows, with an episode always in the same row. None takes whichever requests are waiting.
+    batch_size: int | None
+
+    def act(self, obs: Arrays, prompts: Sequence[str], rngs: Sequence[np.random.Generator]) -> Arrays:
+        """`actions` [batch, chunk, action], plus any [batch, ...] arrays to keep with each decision.
+
+        All randomness in a row comes from that row's generator.
+        """
+
+
+@runtime_checkable
+class NoisePolicy(Policy, Protocol):
+    """A policy whose actions are a function of its starting noise."""
+
+    noise_shape: tuple[int, ...]
+
+    def decode(self, obs: Arrays, prompts: Sequence[str], noise: np.ndarray) -> np.ndarray:
+        """Actions [batch, chunk, action] from noise [batch, *noise_shape]."""
+
+
+@dataclass(frozen=True)
+class CloningBatch:
+    obs: Arrays
+    prompts: Sequence[str]
+    actions: np.ndarray  # [batch, horizon, action]
+
+
+@runtime_checkable
+class CloneablePolicy(Policy, Protocol):
+    """A policy that can be trained to imitate episodes."""
+
+    horizon: int
+    obs_keys: Sequence[str]
+
+    def cloning_loss(self, batch: CloningBatch, generator: torch.Generator) -> torch.Tensor: ...
+
+    def trainable_parameters(self) -> list[torch.nn.Parameter]: ...
+
+    def learn_instructions(self, prompts: Sequence[str]) -> None:
+        """Add prompts to `instructions`, before training on them."""
+
+    def save(self, directory: Path) -> None: ...
+
+
+@runtime_checkable
+class Demonstrator(Protocol):
+    """Runs inside a worker, because it reads the simulator's privileged state."""
+
+    identity: str
+    view: View
+
+    def demonstrate(self, env: Env, rng: np.random.Generator) -> Iterator[tuple[np.ndarray, str]]:
+        """An action and a caption of the current sub-step, for every step. Never ends."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """How a prompt has fared."""
+
+    task: str
+    prompt: str
+    successes: int
+    episodes: int
+
+
+class Supervisor(Protocol):
+    def propose(self, task: Task, history: Sequence[Trial], count: int) -> list[str]:
+        """Up to `count` prompts that are not in `history`."""

@@ -1,0 +1,1 @@
+"""What ctxrl keeps on disk: episode stores and the artifacts around them."""
