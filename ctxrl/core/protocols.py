@@ -63,7 +63,6 @@ class Env(Protocol):
 class Policy(Protocol):
     """Runs in the main process and serves the workers in batches."""
 
-    identity: str  # Changes whenever the behaviour does.
     view: View
     action_convention: str | None  # None fits any.
     instructions: Sequence[str]  # What it was trained on, if known.
@@ -71,11 +70,18 @@ class Policy(Protocol):
     # many rows, with an episode always in the same row. None takes whichever requests are waiting.
     batch_size: int | None
 
+    @property
+    def identity(self) -> str:
+        """A short name that changes whenever the behaviour does."""
+
     def act(self, obs: Arrays, prompts: Sequence[str], rngs: Sequence[np.random.Generator]) -> Arrays:
         """`actions` [batch, chunk, action], plus any [batch, ...] arrays to keep with each decision.
 
         All randomness in a row comes from that row's generator.
         """
+
+    def save(self, directory: Path) -> None:
+        """Write `policy.json`, which names the family that loads it, and whatever else that needs."""
 
 
 @runtime_checkable
@@ -101,6 +107,8 @@ class CloneablePolicy(Policy, Protocol):
 
     horizon: int
     obs_keys: Sequence[str]
+    cloning_batch: int
+    cloning_rate: float
 
     def cloning_loss(self, batch: CloningBatch, generator: torch.Generator) -> torch.Tensor: ...
 
@@ -109,15 +117,13 @@ class CloneablePolicy(Policy, Protocol):
     def learn_instructions(self, prompts: Sequence[str]) -> None:
         """Add prompts to `instructions`, before training on them."""
 
-    def save(self, directory: Path) -> None: ...
-
 
 @runtime_checkable
 class Demonstrator(Protocol):
     """Runs inside a worker, because it reads the simulator's privileged state."""
 
-    identity: str
-    view: View
+    @property
+    def identity(self) -> str: ...
 
     def demonstrate(self, env: Env, rng: np.random.Generator) -> Iterator[tuple[np.ndarray, str]]:
         """An action and a caption of the current sub-step, for every step. Never ends."""

@@ -11,7 +11,8 @@ import llvmlite.binding
 import mujoco
 import numba
 import numpy as np
-from numba.types import ExternalFunction, int32, uintp, void
+from numba import int32, uintp, void
+from numba.core.types import ExternalFunction
 from robosuite.utils.control_utils import nullspace_torques, opspace_matrices, orientation_error
 
 # Calling by symbol rather than by address lets numba cache the compiled loop between runs.

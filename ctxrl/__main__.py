@@ -1,0 +1,3 @@
+from ctxrl.cli.app import main
+
+main()

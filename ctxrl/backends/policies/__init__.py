@@ -1,0 +1,80 @@
+"""Policies by the name that `--policy` gives. Each family is imported only when it is asked for."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ctxrl.backends.plugins import find_plugin
+from ctxrl.backends.policies.uniform import RandomPolicy
+from ctxrl.core.errors import UsageError, nearest
+from ctxrl.core.files import read_json
+from ctxrl.core.protocols import Demonstrator, Policy, Task, View
+from ctxrl.datasets.artifact import Artifact
+
+SAVED_IN = "policy"  # The folder, within an artifact.
+BUILT_IN = ("scripted", "random")
+
+
+def policy_artifact(spec: str) -> Artifact | None:
+    """The artifact that `spec` names, or None if it names a built-in policy or a plugin's."""
+    if spec in BUILT_IN or (":" in spec and find_plugin("policies", spec.partition(":")[0])):
+        return None
+    if spec.isalpha() and not Path(spec).exists():
+        choices = [*BUILT_IN, *(found.parent.name for found in Path().glob("*/manifest.json"))]
+        raise UsageError(
+            f"unknown policy {spec!r}, and no such folder; the nearest is {nearest(spec, choices)!r}"
+        )
+    return Artifact.open(spec).require("policy")
+
+
+def load_policy(spec: str, tasks: Sequence[Task], device: str) -> Policy | Demonstrator:
+    """The policy, checked against the tasks that it is to run."""
+    if spec == "scripted":
+        return _demonstrator(tasks)
+    policy: Policy
+    if spec == "random":
+        policy = RandomPolicy(tasks[0].action_size)
+    elif artifact := policy_artifact(spec):
+        policy = load_saved(artifact.path / SAVED_IN, device)
+    else:
+        family, _, argument = spec.partition(":")
+        policy = find_plugin("policies", family).from_spec(argument, device)  # type: ignore[union-attr]
+    for task in tasks:
+        if policy.action_convention not in (None, task.action_convention):
+            raise UsageError(
+                f"the policy acts in {policy.action_convention!r}, "
+                f"but {task.name} takes {task.action_convention!r}"
+            )
+    return policy
+
+
+def load_saved(directory: Path, device: str) -> Policy:
+    """What `Policy.save` wrote."""
+    description = read_json(directory / "policy.json")
+    match description["family"]:
+        case "random":
+            return RandomPolicy(description["action_size"])
+        case "dit":
+            from ctxrl.backends.devices import choose_device
+            from ctxrl.backends.policies.dit.policy import DitPolicy
+
+            return DitPolicy.load(directory, choose_device(device))
+        case "residual":
+            from ctxrl.core.learners.residual import load_residual
+
+            return load_residual(directory, load_saved(directory / "base", device))
+        case family:
+            if plugin := find_plugin("policies", family):
+                return plugin.load(directory, device)
+            raise UsageError(f"{directory} holds a {family!r} policy, which no installed package provides")
+
+
+def _demonstrator(tasks: Sequence[Task]) -> Demonstrator:
+    from ctxrl.backends.envs.libero.scripted import Scripted, refusal
+
+    for task in tasks:
+        if reason := refusal(task) if task.name.startswith("libero_") else "it is not a LIBERO task":
+            raise UsageError(
+                f"the scripted demonstrator cannot do {task.name}: {reason}; "
+                "'ctxrl tasks --scripted' lists those it can"
+            )
+    return Scripted(View())

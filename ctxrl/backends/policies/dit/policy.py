@@ -1,0 +1,131 @@
+"""The diffusion transformer as a policy: observations and prompts in, robot actions out."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+
+from ctxrl.backends.policies.dit.network import DiffusionTransformer, Shape
+from ctxrl.backends.policies.dit.text import TextEncoder
+from ctxrl.core import flow
+from ctxrl.core.episode import Episode
+from ctxrl.core.errors import UsageError
+from ctxrl.core.features import state_sizes, state_vectors
+from ctxrl.core.files import write_json
+from ctxrl.core.protocols import Arrays, CloningBatch, View
+from ctxrl.core.tensors import fingerprint, load_tensors, restore, save_tensors
+
+WEIGHTS = "model.safetensors"
+STATE_NOISE = 0.1
+TEXT_GAIN = 10.0  # Brings a unit vector's entries near the scale of the state's.
+
+
+@dataclasses.dataclass(frozen=True)
+class Interface:
+    """What the network was trained to read and write."""
+
+    state_sizes: dict[str, int]
+    action_size: int
+    action_convention: str
+    text_encoder: str
+    text_size: int
+
+
+class DitPolicy:
+    cloning_batch = 256
+
+    def __init__(self, shape: Shape, interface: Interface, text: TextEncoder, device: torch.device) -> None:
+        self.shape, self.interface, self._text, self._device = shape, interface, text, device
+        self.network = DiffusionTransformer(
+            shape, sum(interface.state_sizes.values()), interface.action_size, interface.text_size
+        ).to(device)
+        self.view = View("state")
+        self.batch_size: int | None = 4 if device.type == "cpu" else 32
+        self.action_convention: str | None = interface.action_convention
+        self.instructions: Sequence[str] = []
+        self.obs_keys: Sequence[str] = list(interface.state_sizes)
+        self.horizon = shape.horizon
+        self.noise_shape: tuple[int, ...] = (shape.horizon, interface.action_size)
+        self.cloning_rate = 0.2 / shape.width
+
+    @classmethod
+    def untrained(
+        cls, shape: Shape, episodes: Sequence[Episode], text_encoder: str, seed: int, device: torch.device
+    ) -> Self:
+        """Random weights, with the sizes and statistics of `episodes`."""
+        first, text = episodes[0], TextEncoder(text_encoder, {})
+        interface = Interface(
+            state_sizes(first.obs),
+            first.actions.shape[1],
+            first.summary.action_convention,
+            text_encoder,
+            text([first.summary.prompt]).shape[1],
+        )
+        torch.manual_seed(seed)
+        policy = cls(shape, interface, text, device)
+        states = [state_vectors(episode.obs, interface.state_sizes) for episode in episodes]
+        policy.network.state_normaliser.fit(np.concatenate(states))
+        policy.network.action_normaliser.fit(np.concatenate([episode.actions for episode in episodes]))
+        return policy
+
+    @classmethod
+    def load(cls, directory: Path, device: torch.device) -> Self:
+        tensors, notes = load_tensors(directory / WEIGHTS)
+        if "instruction_vectors" not in tensors:
+            raise UsageError(f"the checkpoint {directory / WEIGHTS} lacks instruction_vectors")
+        known = dict(zip(notes["instructions"], tensors.pop("instruction_vectors"), strict=True))
+        interface = Interface(**notes["interface"])
+        policy = cls(Shape(**notes["shape"]), interface, TextEncoder(interface.text_encoder, known), device)
+        restore(policy.network, tensors, directory / WEIGHTS)
+        policy.instructions = notes["instructions"]
+        return policy
+
+    def save(self, directory: Path) -> None:
+        notes = {
+            "shape": dataclasses.asdict(self.shape),
+            "interface": dataclasses.asdict(self.interface),
+            "instructions": self.instructions,
+        }
+        tensors = self.network.state_dict() | {"instruction_vectors": self._text(self.instructions)}
+        save_tensors(directory / WEIGHTS, tensors, notes)
+        write_json(directory / "policy.json", {"family": "dit"})
+
+    @property
+    def identity(self) -> str:
+        return f"dit-{fingerprint(self.network)}"
+
+    def act(self, obs: Arrays, prompts: Sequence[str], rngs: Sequence[np.random.Generator]) -> Arrays:
+        noise = np.stack([rng.standard_normal(self.noise_shape, np.float32) for rng in rngs])
+        return {"actions": self.decode(obs, prompts, noise), "noise": noise}
+
+    @torch.no_grad()
+    def decode(self, obs: Arrays, prompts: Sequence[str], noise: np.ndarray) -> np.ndarray:
+        velocity = self._velocity(self._state(obs), prompts)
+        scores = flow.integrate(velocity, self._tensor(noise), self.shape.denoising_steps)
+        return self.network.action_normaliser.invert(scores).clamp(-1, 1).cpu().numpy()
+
+    def cloning_loss(self, batch: CloningBatch, generator: torch.Generator) -> torch.Tensor:
+        state = self._state(batch.obs)
+        state = state + STATE_NOISE * torch.randn(state.shape, generator=generator).to(self._device)
+        actions = self.network.action_normaliser(self._tensor(batch.actions))
+        return flow.matching_loss(self._velocity(state, batch.prompts), actions, generator)
+
+    def trainable_parameters(self) -> list[torch.nn.Parameter]:
+        return list(self.network.parameters())
+
+    def learn_instructions(self, prompts: Sequence[str]) -> None:
+        self.instructions = sorted({*self.instructions, *prompts})
+
+    def _velocity(self, state: torch.Tensor, prompts: Sequence[str]) -> flow.Velocity:
+        context = self.network.context(state, TEXT_GAIN * self._text(prompts).to(self._device))
+        return functools.partial(self.network.velocity, context)
+
+    def _state(self, obs: Arrays) -> torch.Tensor:
+        return self.network.state_normaliser(self._tensor(state_vectors(obs, self.interface.state_sizes)))
+
+    def _tensor(self, values: np.ndarray) -> torch.Tensor:
+        return torch.as_tensor(values, dtype=torch.float32, device=self._device)

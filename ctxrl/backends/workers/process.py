@@ -1,0 +1,59 @@
+"""A worker's main program: take jobs from the parent, and run them in cached environments."""
+
+import logging
+import os
+import sys
+import threading
+from multiprocessing.connection import Connection
+
+import numpy as np
+
+from ctxrl.backends.envs import make_env
+from ctxrl.core.errors import CtxrlError
+from ctxrl.core.jobs import Crash, Request
+from ctxrl.core.protocols import Arrays, Env, Task, View
+
+KEPT_ENVIRONMENTS = 2  # Each takes about half a gigabyte.
+
+
+class _Forward(logging.Handler):
+    def __init__(self, parent: Connection) -> None:
+        super().__init__(logging.WARNING)
+        self._parent = parent
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._parent.send(record.getMessage())
+
+
+def _exit_with_parent() -> None:
+    os.read(0, 1)  # Returns when the parent is gone, however it died.
+    os._exit(0)
+
+
+def work(parent: Connection) -> None:
+    environments: dict[tuple[Task, View], Env] = {}  # Least recently used first.
+
+    def ask(obs: Arrays) -> np.ndarray:
+        parent.send(Request(obs))
+        return parent.recv()
+
+    while True:
+        job = parent.recv()
+        key = job.task, job.view
+        try:
+            env = environments.pop(key, None)
+            if len(environments) == KEPT_ENVIRONMENTS:
+                environments.pop(next(iter(environments))).close()
+            environments[key] = env or make_env(*key)
+            parent.send(job.run(environments[key], ask))
+        except CtxrlError as error:
+            parent.send(error)
+        except Exception as error:
+            parent.send(Crash(f"{type(error).__name__}: {error}"))
+
+
+if __name__ == "__main__":
+    connection = Connection(int(sys.argv[1]))
+    logging.getLogger("ctxrl").addHandler(_Forward(connection))
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    work(connection)

@@ -1,0 +1,73 @@
+"""The `ctxrl` program: its commands, and how every fault becomes one line and an exit status."""
+
+import logging
+import os
+import signal
+import sys
+from importlib.metadata import version
+from typing import Annotated, NoReturn
+
+import typer
+
+from ctxrl.cli import collect, demo, evaluate, finetune, pretrain, search_prompts, store, tasks, train_disc
+from ctxrl.cli.output import StderrHandler, path_only
+from ctxrl.cli.parsing import as_command
+from ctxrl.core.errors import CtxrlError
+
+log = logging.getLogger("ctxrl")
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+for _name, _module in {
+    "demo": demo,
+    "collect": collect,
+    "pretrain": pretrain,
+    "search-prompts": search_prompts,
+    "train-disc": train_disc,
+    "finetune": finetune,
+    "eval": evaluate,
+}.items():
+    app.command(_name)(as_command(_module.run, path_only))
+app.command("tasks")(as_command(tasks.run, tasks.show))
+_store = typer.Typer(help="Look into episode stores.", rich_markup_mode=None)
+_store.command("info")(as_command(store.info, store.show))
+app.add_typer(_store, name="store")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(version("ctxrl"))
+        raise typer.Exit
+
+
+@app.callback()
+def _program(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Take a robot policy from near-zero success to a working skill."""
+
+
+def _stop(status: int, message: str) -> NoReturn:
+    log.error("ctxrl: %s", " ".join(message.split("\n")))
+    sys.exit(status)
+
+
+def main() -> NoReturn:
+    log.addHandler(StderrHandler())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    # Left alone, SIGTERM would skip every `finally`.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="ctxrl", standalone_mode=False))
+    except CtxrlError as error:
+        _stop(error.exit_status, str(error))
+    except typer.TyperException as error:
+        _stop(2, getattr(error, "format_message", error.__str__)())
+    except (KeyboardInterrupt, typer.Abort):
+        sys.exit(130)
+    except BrokenPipeError:
+        os._exit(1)  # The reader has gone, and flushing at exit would only fail again.
+    except OSError as error:
+        _stop(1, str(error))

@@ -1,0 +1,24 @@
+from typing import Any
+
+from ctxrl.cli.options import Prompt, RolloutOptions
+from ctxrl.core.settings import Count, setting
+
+
+class Options(RolloutOptions):
+    episodes: Count = setting(10, "Episodes for each task.")
+    prompt: Prompt | None = setting(None, "Send this instead of the task's instruction.")
+
+
+def run(options: Options) -> dict[str, Any]:
+    """Record a policy's episodes on fresh layouts."""
+    from ctxrl.cli.wiring import set_up
+    from ctxrl.core.evaluation import plan_episodes, run_counted, tally
+    from ctxrl.datasets.artifact import produce
+
+    setup = set_up(options)
+    plans = plan_episodes(setup.tasks, options.episodes, options.seed, options.prompt, evaluation=False)
+    with (
+        produce(options.out, "collect", "store", setup.settings, setup.parents, "episodes") as artifact,
+        setup.rollouts(artifact) as rollouts,
+    ):
+        return artifact.finish(tally(run_counted(rollouts, plans, setup.policy)))

@@ -1,0 +1,4 @@
+from ctxrl.cli.options import RunOptions
+
+
+def run(options: RunOptions) -> dict: ...

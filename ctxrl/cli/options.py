@@ -1,0 +1,59 @@
+"""Options that several commands share. Each is declared once, for flags and TOML files alike."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field, StringConstraints
+
+from ctxrl.core.settings import Settings, setting
+
+POSITIONAL = "positional"  # Marks a field as an argument rather than a flag.
+MOST_DEFAULT_WORKERS = 16  # Each takes about half a gigabyte.
+
+
+def _printable(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError("must be one line of printable text")
+    return text
+
+
+def _device(name: str) -> str:
+    if name not in ("auto", "cpu", "cuda") and not (name.startswith("cuda:") and name[5:].isdecimal()):
+        raise ValueError("must be auto, cpu, cuda or cuda:N")
+    return name
+
+
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4096)]
+Prompt = Annotated[Text, Field(max_length=1000), AfterValidator(_printable)]
+
+TASK_HELP = "suite/name, suite/index or a whole suite; see 'ctxrl tasks'. Repeatable."
+POLICY_HELP = "A policy's folder, scripted or random. - reads a path from standard input."
+
+
+class RunOptions(Settings):
+    out: Path | None = setting(None, "Folder to write, or to resume. By default, a new one under runs/.")
+    seed: int = setting(0, "Seed of everything random.", ge=0, lt=2**63)
+    device: Annotated[str, AfterValidator(_device)] = setting("auto", "auto, cpu, cuda or cuda:N.")
+    workers: int | None = setting(
+        None, "Simulator processes. By default, one per CPU, up to 16.", ge=1, le=512
+    )
+
+    def worker_count(self) -> int:
+        cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return self.workers or min(cpus, MOST_DEFAULT_WORKERS)
+
+    def recorded(self, **resolved: Any) -> dict[str, Any]:
+        """The settings that shape the result. Inputs are recorded as parents instead."""
+        fields = type(self).model_fields
+        arguments = {name for name, field in fields.items() if POSITIONAL in field.metadata}
+        return self.model_dump(mode="json", exclude={"out", "device", "workers", *arguments}) | resolved
+
+
+class RolloutOptions(RunOptions):
+    task: list[Text] = setting([], TASK_HELP)
+    policy: Text | None = setting(None, POLICY_HELP)
+    obs: Literal["state", "pixels"] | None = setting(
+        None, "state or pixels. By default, what the policy needs."
+    )
+    image_size: int | None = setting(None, "Side of each frame, in pixels. By default, 256.", ge=16, le=1024)

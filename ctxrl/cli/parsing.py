@@ -1,0 +1,110 @@
+"""From a settings class to a typer command, and from flags and a TOML file back to settings."""
+
+import inspect
+import tomllib
+import typing
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import pydantic
+import typer
+
+from ctxrl.cli.options import POSITIONAL
+from ctxrl.cli.output import print_result
+from ctxrl.core.errors import UsageError, nearest, unknown
+from ctxrl.core.settings import Settings
+
+LARGEST_CONFIG = 1 << 20
+METAVARS = {int: "N", float: "X", Path: "PATH"}
+
+
+def as_command(
+    run: Callable[[Any], dict[str, Any]], show: Callable[[dict[str, Any]], str]
+) -> Callable[..., None]:
+    """The fields of `run`'s settings become the options. `show` gives the output without --json."""
+    options: type[Settings] = typing.get_type_hints(run)["options"]
+
+    def command(config: Path | None, json: bool, **flags: Any) -> None:
+        given = {name: value for name, value in flags.items() if value is not None and value != []}
+        print_result(run(parse(options, given, config)), show, json)
+
+    def parameter(name: str, annotation: Any, default: Any = None) -> inspect.Parameter:
+        return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+    parameters = [parameter(name, _typer_type(field)) for name, field in options.model_fields.items()]
+    parameters += [
+        parameter(
+            "config", Annotated[Path | None, typer.Option(metavar="FILE", help="TOML settings. Flags win.")]
+        ),
+        parameter("json", Annotated[bool, typer.Option("--json", help="Print one JSON object.")], False),
+    ]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    command.__doc__ = run.__doc__
+    return command
+
+
+def _typer_type(field: pydantic.fields.FieldInfo) -> Any:
+    """Values stay text here, so that pydantic checks flags and files alike."""
+    kinds = (field.annotation, *typing.get_args(field.annotation))
+    kind: Any = list[str] if typing.get_origin(field.annotation) is list else bool if bool in kinds else str
+    if POSITIONAL in field.metadata:
+        return Annotated[kind | None, typer.Argument(help=field.description, show_default=False)]
+    default = "" if field.default in (None, []) or field.default is False else f"  [default: {field.default}]"
+    metavar = (
+        None if kind is bool else next((METAVARS[found] for found in kinds if found in METAVARS), "TEXT")
+    )
+    option = typer.Option(help=f"{field.description}{default}", metavar=metavar, show_default=False)
+    return Annotated[kind | None, option]
+
+
+def parse(options: type[Settings], flags: dict[str, Any], config: Path | None) -> Settings:
+    values = (_read_config(options, config) if config else {}) | flags
+    try:
+        return options.model_validate(values)
+    except pydantic.ValidationError as invalid:
+        error = invalid.errors()[0]
+        reason = error["msg"].removeprefix("Value error, ")
+        if not error["loc"]:
+            raise UsageError(reason) from None
+        name, given = str(error["loc"][0]), str(error["input"])[:60]
+        label = f"--{_dashed(name)}" if name in flags else f"{_dashed(name)} in {config}"
+        if error["type"] == "literal_error":
+            hint = nearest(given, error["ctx"]["expected"].replace(" or ", ", ").split(", "))
+            reason += f"; the nearest is {hint}"
+        raise UsageError(f"bad {label} {given!r}: {reason[0].lower()}{reason[1:]}") from None
+
+
+def _read_config(options: type[Settings], path: Path) -> dict[str, Any]:
+    try:
+        with path.expanduser().open("rb") as file:
+            content = file.read(LARGEST_CONFIG + 1)
+        if len(content) > LARGEST_CONFIG:
+            raise UsageError(f"{path} is over the limit of 1 MB for a settings file")
+        table = tomllib.loads(content.decode("utf-8-sig"))
+    except OSError as error:
+        nearby = [str(found) for found in path.parent.glob("*.toml")]
+        hint = f"; the nearest is {nearest(str(path), nearby)}" if nearby else ""
+        raise UsageError(f"cannot read {path}: {error.strerror}{hint}") from error
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text, as TOML must be; save it as UTF-8") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from error
+
+    values: dict[str, Any] = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if name not in options.model_fields:
+            raise unknown(f"setting in {path}:", key, map(_dashed, options.model_fields))
+        if name in values:
+            raise UsageError(f"{path} sets {_dashed(name)} twice")
+        annotation = options.model_fields[name].annotation
+        if isinstance(value, bool) and annotation is not bool:
+            raise UsageError(f"bad {key} in {path}: it cannot be true or false")
+        values[name] = [value] if typing.get_origin(annotation) is list and isinstance(value, str) else value
+    return values
+
+
+def _dashed(name: str) -> str:
+    return name.replace("_", "-")

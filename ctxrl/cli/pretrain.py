@@ -1,0 +1,71 @@
+from typing import Annotated, Any, Literal
+
+from ctxrl.cli.options import POSITIONAL, RunOptions, Text
+from ctxrl.core.errors import UsageError
+from ctxrl.core.settings import Count, setting
+
+TEXT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+class Options(RunOptions):
+    stores: Annotated[list[Text], POSITIONAL] = setting(
+        [], "Stores to clone. - reads paths from standard input."
+    )
+    policy: Text | None = setting(None, "Train this policy further, instead of a new diffusion transformer.")
+    preset: Literal["small", "base"] | None = setting(
+        None, "Size of a new policy: small (the default) or base."
+    )
+    text_encoder: Text | None = setting(
+        None, f"Hub name or folder, for a new policy. By default, {TEXT_ENCODER}."
+    )
+    updates: Count = setting(5000, "Gradient steps.")
+
+
+def run(options: Options) -> dict[str, Any]:
+    """Clone the successful episodes of stores into a policy."""
+    from ctxrl.cli.wiring import one_input, open_stores
+
+    if options.policy and (options.preset or options.text_encoder):
+        raise UsageError("--preset and --text-encoder describe a new policy, and cannot change --policy")
+    stores = open_stores(options.stores)
+    spec = options.policy and one_input(options.policy)
+
+    from ctxrl.backends.devices import choose_device
+    from ctxrl.backends.policies import SAVED_IN, load_policy, policy_artifact
+    from ctxrl.backends.policies.dit.network import PRESETS
+    from ctxrl.backends.policies.dit.policy import DitPolicy
+    from ctxrl.core.learners.cloning import Examples, clone
+    from ctxrl.core.protocols import CloneablePolicy
+    from ctxrl.datasets.artifact import produce
+    from ctxrl.datasets.lineage import training_episodes
+
+    parent = policy_artifact(spec) if spec else None
+    policy = load_policy(spec, [], options.device) if spec and spec not in ("scripted", "random") else None
+    if spec and not isinstance(policy, CloneablePolicy):
+        raise UsageError(
+            f"{spec} has no cloning loss; leave out --policy to train a new diffusion transformer"
+        )
+    images = isinstance(policy, CloneablePolicy) and policy.view.obs == "pixels"
+    episodes = training_episodes(stores, images, successes_only=True)
+    if not episodes:
+        raise UsageError(
+            "the stores hold no successful episodes to clone; try 'ctxrl collect --policy scripted'"
+        )
+    settings = options.recorded(
+        policy=None if parent else spec,
+        task=list(dict.fromkeys(episode.summary.task for episode in episodes)),
+    )
+    if not isinstance(policy, CloneablePolicy):
+        settings |= {
+            "preset": options.preset or "small",
+            "text_encoder": options.text_encoder or TEXT_ENCODER,
+        }
+        shape, device = PRESETS[settings["preset"]], choose_device(options.device)
+        policy = DitPolicy.untrained(shape, episodes, settings["text_encoder"], options.seed, device)
+    examples = Examples(episodes, policy)
+
+    parents = {"store": stores, "policy": [parent] if parent else []}
+    with produce(options.out, "pretrain", "policy", settings, parents, "updates") as artifact:
+        loss = clone(policy, [examples], options.updates, options.seed, artifact.path / "cloning.safetensors")
+        policy.save(artifact.path / SAVED_IN)
+        return artifact.finish({"policy": policy.identity, "episodes": len(episodes), "loss": loss})

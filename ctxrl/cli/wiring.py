@@ -1,0 +1,123 @@
+"""From options to the artifacts, tasks, policy and workers that a command runs with."""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ctxrl.backends.envs import resolve_tasks
+from ctxrl.backends.policies import load_policy, policy_artifact
+from ctxrl.backends.workers.local import LocalWorkers
+from ctxrl.cli.options import RolloutOptions
+from ctxrl.core.errors import UsageError
+from ctxrl.core.protocols import Demonstrator, Policy, Task, View
+from ctxrl.core.rollout import Rollouts
+from ctxrl.datasets import lineage
+from ctxrl.datasets.artifact import Artifact
+from ctxrl.datasets.store import Store
+
+LONGEST_INPUT = 1 << 20
+
+
+def expand_stdin(given: Sequence[str]) -> list[str]:
+    """Replace `-` by the lines of standard input. Call it first: all stages of a pipeline start at once."""
+    if "-" not in given:
+        return list(given)
+    content = sys.stdin.buffer.read(LONGEST_INPUT + 1) if sys.stdin else b""
+    lines = [
+        line.strip() for line in content.decode("utf-8-sig", "surrogateescape").split("\n") if line.strip()
+    ]
+    if not lines:
+        raise UsageError(
+            "standard input is empty, but '-' needs an artifact's path; did an earlier stage fail?"
+        )
+    if len(content) > LONGEST_INPUT or lines[0].startswith("{") or b"\0" in content:
+        raise UsageError("standard input should hold an artifact's path; drop --json from the stage before")
+    return [path for item in given for path in (lines if item == "-" else [item])]
+
+
+def one_input(given: str) -> str:
+    paths = expand_stdin([given])
+    if len(paths) > 1:
+        raise UsageError(f"standard input holds {len(paths)} lines, but this command takes one path")
+    return paths[0]
+
+
+def open_stores(given: Sequence[str]) -> list[Artifact]:
+    if not given:
+        raise UsageError("name at least one store, or - to read its path from standard input")
+    return [Artifact.open(path) for path in expand_stdin(given)]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A policy, ready to run on some tasks."""
+
+    options: RolloutOptions
+    tasks: list[Task]
+    policy: Policy | Demonstrator
+    policy_spec: str
+    policy_artifact: Artifact | None
+    view: View
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.options.recorded(
+            task=[task.name for task in self.tasks],
+            instruction_source=sorted({task.instruction_source for task in self.tasks}),
+            policy=None if self.policy_artifact else self.policy_spec,
+            obs=self.view.obs,
+            image_size=self.view.image_size,
+        )
+
+    @property
+    def parents(self) -> dict[str, list[Artifact]]:
+        return {"policy": [self.policy_artifact]} if self.policy_artifact else {}
+
+    def served_policy(self, purpose: str) -> Policy:
+        if isinstance(self.policy, Demonstrator):
+            raise UsageError(
+                f"the scripted demonstrator cannot {purpose}; clone it first with 'ctxrl pretrain'"
+            )
+        return self.policy
+
+    @contextlib.contextmanager
+    def rollouts(self, artifact: Artifact) -> Iterator[Rollouts]:
+        with LocalWorkers(self.options.worker_count()) as workers, _one_torch_thread():
+            yield Rollouts(workers, Store(artifact.path), self.view)
+
+
+@contextlib.contextmanager
+def _one_torch_thread() -> Iterator[None]:
+    """The cores belong to the simulators, and torch's idle threads would spin on them."""
+    torch = sys.modules.get("torch")  # `scripted` and `random` never import it.
+    if torch is None:
+        yield
+        return
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def set_up(options: RolloutOptions, source: Artifact | None = None) -> Setup:
+    """The policy and tasks come from the options, or else from `source` or the policy's own manifest."""
+    spec = one_input(options.policy) if options.policy else source and lineage.policy_spec(source)
+    tasks = resolve_tasks(options.task)
+    if not spec:
+        raise UsageError("no policy: give --policy a policy's folder, scripted or random")
+    artifact = policy_artifact(spec)
+    if not tasks and (origin := source or artifact):
+        tasks = resolve_tasks(lineage.task_names(origin))
+    if not tasks:
+        raise UsageError("no task: give --task, such as libero_goal/0; 'ctxrl tasks' lists them")
+    policy = load_policy(spec, tasks, options.device)
+
+    needs = View() if isinstance(policy, Demonstrator) else policy.view
+    view = View(options.obs or needs.obs, options.image_size or needs.image_size)
+    if needs.obs == "pixels" and view.obs != "pixels":
+        raise UsageError("this policy reads the cameras, so it needs --obs pixels")
+    return Setup(options, tasks, policy, spec, artifact, view)

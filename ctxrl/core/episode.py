@@ -1,0 +1,107 @@
+"""An episode: the plan that determines it, and the record that it leaves."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+import numpy as np
+
+from ctxrl.core.protocols import Arrays, Task
+
+Outcome = Literal["success", "failure", "error", "aborted", "unknown"]
+
+
+def derive_seed(*parts: object) -> int:
+    """A 32-bit seed that depends on `parts` alone, in any process."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4])
+
+
+@dataclass(frozen=True)
+class Plan:
+    task: Task
+    index: int
+    run_seed: int
+    prompt: str
+    evaluation: bool = False
+
+    @property
+    def seed(self) -> int:
+        # Fixtures are placed by this seed, so evaluation must not share it with training.
+        return derive_seed(self.run_seed, self.task.name, self.index, self.evaluation)
+
+    @property
+    def official_start(self) -> int | None:
+        starts = self.task.official_starts
+        return self.index % starts if self.evaluation and starts else None
+
+    def rng(self, decision: int) -> np.random.Generator:
+        return np.random.default_rng([self.seed, decision + 1])
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What is known of an episode without reading its arrays."""
+
+    task: str
+    index: int
+    prompt: str
+    original_prompt: str
+    outcome: Outcome
+    steps: int
+    seed: int
+    policy: str
+    action_convention: str
+    evaluation: bool
+    official_start: int | None
+    error: str = ""
+
+    @property
+    def success(self) -> bool:
+        return self.outcome == "success"
+
+    @property
+    def labelled(self) -> bool:
+        """Whether the episode says anything about the policy. Only these are counted or trained on."""
+        return self.outcome in ("success", "failure")
+
+    @classmethod
+    def of(cls, plan: Plan, policy: str, outcome: Outcome, steps: int, error: str = "") -> "Summary":
+        return cls(
+            task=plan.task.name,
+            index=plan.index,
+            prompt=plan.prompt,
+            original_prompt=plan.task.instruction,
+            outcome=outcome,
+            steps=steps,
+            seed=plan.seed,
+            policy=policy,
+            action_convention=plan.task.action_convention,
+            evaluation=plan.evaluation,
+            official_start=plan.official_start,
+            error=error,
+        )
+
+
+@dataclass
+class Episode:
+    summary: Summary
+    init_state: np.ndarray
+    actions: np.ndarray  # [steps, action]
+    states: np.ndarray  # [steps, state], each from before its action
+    obs_steps: np.ndarray  # [looks], the step that each row of `obs` precedes
+    obs: Arrays = field(default_factory=dict)
+    decisions: Arrays = field(default_factory=dict)  # `steps`, and what the policy kept at each
+    captions: list[str] = field(default_factory=list)  # A demonstrator's, one per step
+
+    def chunks(self, horizon: int) -> np.ndarray:
+        """[looks, horizon, action]: what followed each observation. The last action fills in past the end."""
+        return self.actions[np.minimum(self.obs_steps[:, None] + np.arange(horizon), len(self.actions) - 1)]
+
+
+class EpisodeStore(Protocol):
+    def find(self, task: str, index: int) -> Summary | None: ...
+
+    def add(self, episode: Episode) -> None:
+        """Return only once the episode is safely on disk."""
+
+    def read(self, summary: Summary, images: bool = False) -> Episode: ...

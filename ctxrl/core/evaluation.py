@@ -1,0 +1,85 @@
+"""Running a fixed number of episodes, and what their outcomes say."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import NormalDist
+from typing import Any
+
+from ctxrl.core.episode import Plan, Summary
+from ctxrl.core.errors import UsageError
+from ctxrl.core.progress import progress
+from ctxrl.core.protocols import Demonstrator, Policy, Task
+from ctxrl.core.rollout import Rollouts
+
+MOST_EPISODES = 1_000_000
+Z_95 = NormalDist().inv_cdf(0.975)
+
+
+def plan_episodes(
+    tasks: Sequence[Task], episodes: int, seed: int, prompt: str | None, evaluation: bool
+) -> list[Plan]:
+    if len(tasks) * episodes > MOST_EPISODES:
+        raise UsageError(
+            f"{len(tasks)} tasks × {episodes} episodes is over the limit of {MOST_EPISODES:,} a run"
+        )
+    return [
+        Plan(task, index, seed, prompt or task.instruction, evaluation)
+        for task in tasks
+        for index in range(episodes)
+    ]
+
+
+def run_counted(rollouts: Rollouts, plans: Sequence[Plan], policy: Policy | Demonstrator) -> list[Summary]:
+    with progress("episodes", len(plans)) as update:
+        episodes = successes = 0
+
+        def count(summary: Summary) -> None:
+            nonlocal episodes, successes
+            episodes, successes = episodes + 1, successes + summary.success
+            update(episodes, f"({successes} succeeded)")
+
+        return rollouts.run(plans, policy, count)
+
+
+def wilson_interval(successes: int, episodes: int) -> tuple[float, float]:
+    if not episodes:
+        return 0.0, 1.0
+    centre = successes + Z_95**2 / 2
+    spread = Z_95 * math.sqrt(successes * (episodes - successes) / episodes + Z_95**2 / 4)
+    low, high = ((centre + side * spread) / (episodes + Z_95**2) for side in (-1, 1))
+    return (low if successes else 0.0), (high if successes < episodes else 1.0)
+
+
+def score(summaries: Sequence[Summary]) -> dict[str, Any]:
+    """Errors are counted apart: they say nothing of the policy."""
+    episodes = sum(summary.labelled for summary in summaries)
+    successes = sum(summary.success for summary in summaries)
+    return {
+        "success_rate": successes / episodes if episodes else None,
+        "ci95": list(wilson_interval(successes, episodes)),
+        "successes": successes,
+        "episodes": episodes,
+        "errors": sum(summary.outcome == "error" for summary in summaries),
+        "env_steps": sum(summary.steps for summary in summaries),
+    }
+
+
+def score_by_task(summaries: Sequence[Summary]) -> dict[str, Any]:
+    by_task = defaultdict(list)
+    for summary in summaries:
+        by_task[summary.task].append(summary)
+    per_task = {task: score(group) | {"prompt": group[0].prompt} for task, group in by_task.items()}
+    return score(summaries) | {"per_task": per_task}
+
+
+def tally(summaries: Sequence[Summary]) -> dict[str, Any]:
+    """The contents of a store, errors included."""
+    scored = score(summaries)
+    return {
+        "episodes": len(summaries),
+        "steps": scored["env_steps"],
+        "successes": scored["successes"],
+        "errors": scored["errors"],
+        "tasks": sorted({summary.task for summary in summaries}),
+    }

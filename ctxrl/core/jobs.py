@@ -1,0 +1,113 @@
+"""What a worker does with its environment. `Play` is the one loop that steps a robot."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import count
+from typing import Protocol
+
+import numpy as np
+
+from ctxrl.core.episode import Episode, Plan, Summary
+from ctxrl.core.protocols import Arrays, Demonstrator, Env, Task, View
+
+Ask = Callable[[Arrays], np.ndarray]  # An observation for the policy, and the chunk of actions it returns.
+
+DEMONSTRATOR_FRAME_STRIDE = 5  # As often as a VLA replans on LIBERO.
+
+
+@dataclass(frozen=True)
+class Request:
+    """From a worker: the policy is needed."""
+
+    obs: Arrays
+
+
+@dataclass(frozen=True)
+class Crash:
+    """From a worker, or on behalf of a dead one: the job was lost."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Play:
+    plan: Plan
+    view: View
+    policy: str
+    demonstrator: Demonstrator | None = None
+
+    @property
+    def task(self) -> Task:
+        return self.plan.task
+
+    def run(self, env: Env, ask: Ask) -> Episode:
+        obs: Arrays | None = env.reset(self.plan.seed, self.plan.official_start)
+        seen: dict[int, Arrays] = {}
+        actions: list[np.ndarray] = []
+        states, captions, decision_steps = [], [], []
+        success = False
+
+        def served() -> Iterator[tuple[np.ndarray, bool]]:
+            while True:
+                decision_steps.append(len(actions))
+                chunk = ask(seen[len(actions)])
+                yield from ((action, number == len(chunk)) for number, action in enumerate(chunk, 1))
+
+        def demonstrated(demonstrator: Demonstrator) -> Iterator[tuple[np.ndarray, bool]]:
+            for number, (action, caption) in zip(count(1), demonstrator.demonstrate(env, self.plan.rng(0))):
+                captions.append(caption)
+                yield action, number % DEMONSTRATOR_FRAME_STRIDE == 0
+
+        moves = demonstrated(self.demonstrator) if self.demonstrator else served()
+        while not success and len(actions) < self.task.max_steps:
+            if obs is not None:
+                seen[len(actions)] = obs
+            action, looks_next = next(moves)
+            if not np.isfinite(action).all():
+                raise ValueError("the policy returned an action that is not finite")
+            states.append(env.state())
+            actions.append(np.array(action, np.float64))
+            # State costs next to nothing, and every row is a training sample. Frames are dear.
+            look = (looks_next or self.view.obs == "state") and len(actions) < self.task.max_steps
+            obs, success = env.step(actions[-1], look)
+
+        return Episode(
+            summary=Summary.of(self.plan, self.policy, "success" if success else "failure", len(actions)),
+            init_state=env.init_state,
+            actions=np.array(actions),
+            states=np.array(states),
+            obs_steps=np.array(list(seen)),
+            obs=stack(list(seen.values())),
+            decisions={"steps": np.array(decision_steps)} if decision_steps else {},
+            captions=captions,
+        )
+
+
+@dataclass(frozen=True)
+class Film:
+    """Render stored states of an episode."""
+
+    task: Task
+    view: View
+    summary: Summary
+    states: np.ndarray
+
+    def run(self, env: Env, ask: Ask) -> np.ndarray:
+        env.reset(self.summary.seed, self.summary.official_start)  # Fixture poses are not in the states.
+        return np.array([env.render(state) for state in self.states])
+
+
+class Workers(Protocol):
+    """Numbered workers, each running one job at a time."""
+
+    size: int
+
+    def send(self, worker: int, message: Play | Film | np.ndarray) -> None:
+        """Give an idle worker a job, or answer its `Request`."""
+
+    def receive(self) -> list[tuple[int, Request | Crash | Episode | np.ndarray]]:
+        """Wait for at least one worker, and return all that have something to say."""
+
+
+def stack(rows: list[Arrays]) -> Arrays:
+    return {key: np.stack([row[key] for row in rows]) for key in rows[0]}

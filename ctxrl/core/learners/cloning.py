@@ -1,0 +1,96 @@
+"""Behaviour cloning, for any policy with a cloning loss."""
+
+import math
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ctxrl.core.episode import Episode, derive_seed
+from ctxrl.core.errors import CtxrlError, UsageError
+from ctxrl.core.progress import progress
+from ctxrl.core.protocols import CloneablePolicy, CloningBatch
+from ctxrl.core.tensors import Snapshot
+
+WARM_UP = 0.03
+SECONDS_BETWEEN_SNAPSHOTS = 20
+
+
+class Examples:
+    """Each observation of some episodes, with the actions that followed it and the words for them."""
+
+    def __init__(self, episodes: Sequence[Episode], policy: CloneablePolicy, relabel: bool = False) -> None:
+        """With `relabel`, the words are the task's own instruction, whichever prompt was sent."""
+        chunks, labels = [], []
+        for episode in episodes:
+            if policy.action_convention not in (None, episode.summary.action_convention):
+                conventions = (
+                    f"{episode.summary.action_convention!r}, but the policy in {policy.action_convention!r}"
+                )
+                raise UsageError(f"a store acts in {conventions}")
+            if missing := sorted(set(policy.obs_keys) - set(episode.obs)):
+                raise UsageError(
+                    f"the policy needs {missing}, which a store lacks; collect with --obs pixels"
+                )
+            chunks.append(episode.chunks(policy.horizon).astype(np.float32))
+            prompt = episode.summary.original_prompt if relabel else episode.summary.prompt
+            captions = [] if relabel else episode.captions
+            labels += [(prompt, captions[step] if captions else prompt) for step in episode.obs_steps]
+        self.obs = {
+            key: np.concatenate([episode.obs[key] for episode in episodes]) for key in policy.obs_keys
+        }
+        self.actions = np.concatenate(chunks)
+        self.labels = np.array(labels, object)  # [rows, 2]: the whole instruction, and the sub-step's caption
+
+    def sample(self, size: int, rng: np.random.Generator) -> CloningBatch:
+        rows = rng.integers(len(self.actions), size=size)
+        prompts = self.labels[rows, rng.integers(2, size=size)].tolist()
+        return CloningBatch(
+            {key: values[rows] for key, values in self.obs.items()}, prompts, self.actions[rows]
+        )
+
+
+def clone(
+    policy: CloneablePolicy, sources: Sequence[Examples], updates: int, seed: int, snapshot_path: Path
+) -> float:
+    """Train on equal shares of each source, resuming from the snapshot if any. Returns the final loss."""
+    policy.learn_instructions(sorted({label for source in sources for label in source.labels.flat}))
+    parameters = policy.trainable_parameters()
+    optimizer = torch.optim.AdamW(parameters, betas=(0.9, 0.95), weight_decay=0.01, fused=True)
+    snapshot = Snapshot(snapshot_path, {"policy": optimizer}, {})
+    done, mean_loss = snapshot.load() or (0, 0.0)
+    saved_at = time.monotonic()
+    with progress("cloning", updates) as update:
+        for step in range(done, updates):
+            step_seed = derive_seed(seed, "cloning", step)
+            rng = np.random.default_rng(step_seed)
+            batch = _join([source.sample(policy.cloning_batch // len(sources), rng) for source in sources])
+            loss = policy.cloning_loss(batch, torch.Generator().manual_seed(step_seed))
+            if not loss.isfinite():
+                raise CtxrlError(f"the cloning loss is not finite at update {step}")
+            optimizer.param_groups[0]["lr"] = policy.cloning_rate * _schedule((step + 0.5) / updates)
+            optimizer.zero_grad()
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
+            optimizer.step()
+
+            mean_loss += (loss.item() - mean_loss) / min(step + 1, 50)
+            update(step + 1, f"(loss {mean_loss:.3f})")
+            if step + 1 == updates or time.monotonic() - saved_at > SECONDS_BETWEEN_SNAPSHOTS:
+                snapshot.save((step + 1, mean_loss))
+                saved_at = time.monotonic()
+    return mean_loss
+
+
+def _schedule(fraction: float) -> float:
+    return min(fraction / WARM_UP, 0.5 + 0.5 * math.cos(math.pi * fraction))
+
+
+def _join(batches: Sequence[CloningBatch]) -> CloningBatch:
+    return CloningBatch(
+        {key: np.concatenate([batch.obs[key] for batch in batches]) for key in batches[0].obs},
+        [prompt for batch in batches for prompt in batch.prompts],
+        np.concatenate([batch.actions for batch in batches]),
+    )

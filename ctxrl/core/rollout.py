@@ -1,0 +1,150 @@
+"""The rollout engine: workers step the simulators, and the policy serves them in batches."""
+
+import logging
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ctxrl.core.episode import Episode, EpisodeStore, Plan, Summary, derive_seed
+from ctxrl.core.errors import CtxrlError
+from ctxrl.core.jobs import Crash, Play, Request, Workers, stack
+from ctxrl.core.protocols import Arrays, Demonstrator, Policy, View
+
+log = logging.getLogger(__name__)
+
+ATTEMPTS = 2
+ERRORS_IN_A_ROW = 10  # More than this is a broken setup, not bad luck.
+
+
+@dataclass
+class _Flight:
+    """An episode under way."""
+
+    plan: Plan
+    attempt: int = 1
+    decisions: list[Arrays] = field(default_factory=list)
+
+
+class Rollouts:
+    """Runs planned episodes into a store. One that is there already is not run again."""
+
+    def __init__(self, workers: Workers, store: EpisodeStore, view: View) -> None:
+        self.workers, self.store, self.view = workers, store, view
+        self._loaded: dict[int, str] = {}  # The task that each worker ran last.
+        self._errors_in_a_row = 0
+
+    def run(
+        self,
+        plans: Sequence[Plan],
+        policy: Policy | Demonstrator,
+        on_episode: Callable[[Summary], None] = lambda summary: None,
+    ) -> list[Summary]:
+        """The summaries of `plans`, in their order."""
+        done: dict[tuple[str, int], Summary] = {}
+        queues: dict[str, deque[Plan]] = {}
+        for plan in plans:
+            stored = self.store.find(plan.task.name, plan.index)
+            if stored and stored.outcome != "error":
+                done[stored.task, stored.index] = stored
+                on_episode(stored)
+            else:
+                queues.setdefault(plan.task.name, deque()).append(plan)
+        for episode in self._play(queues, policy):
+            self.store.add(episode)
+            done[episode.summary.task, episode.summary.index] = episode.summary
+            on_episode(episode.summary)
+            self._stop_if_broken(episode.summary)
+        return [done[plan.task.name, plan.index] for plan in plans]
+
+    def _play(self, queues: dict[str, deque[Plan]], policy: Policy | Demonstrator) -> Iterator[Episode]:
+        identity = policy.identity
+        demonstrator = policy if isinstance(policy, Demonstrator) else None
+        flights: dict[int, _Flight] = {}
+        finished: list[Episode] = []
+
+        def launch(worker: int, flight: _Flight) -> None:
+            flights[worker] = flight
+            self.workers.send(worker, Play(flight.plan, self.view, identity, demonstrator))
+
+        while True:
+            for worker in range(self.workers.size):
+                if queues and worker not in flights:
+                    launch(worker, _Flight(self._next_plan(worker, queues)))
+            yield from finished  # After launching, so that no worker waits for the disk.
+            if not flights:
+                return
+            finished, requests = [], {}
+            for worker, message in self.workers.receive():
+                if isinstance(message, Request):
+                    requests[worker] = message.obs
+                    continue
+                flight = flights.pop(worker)
+                if isinstance(message, Episode):
+                    message.decisions |= stack(flight.decisions) if flight.decisions else {}
+                    finished.append(message)
+                elif isinstance(message, Crash) and flight.attempt < ATTEMPTS:
+                    launch(worker, _Flight(flight.plan, flight.attempt + 1))
+                elif isinstance(message, Crash):
+                    finished.append(_lost(flight.plan, identity, message.reason))
+            if requests:
+                assert not isinstance(policy, Demonstrator)
+                self._serve(policy, requests, flights)
+
+    def _next_plan(self, worker: int, queues: dict[str, deque[Plan]]) -> Plan:
+        """Loading a scene takes seconds, so a worker stays with its task while that has episodes left."""
+        task = self._loaded.get(worker)
+        if task not in queues:
+            crowd = Counter(self._loaded.values())
+            task = max(queues, key=lambda name: len(queues[name]) / (1 + crowd[name]))
+        self._loaded[worker] = task
+        plan = queues[task].popleft()
+        if not queues[task]:
+            del queues[task]
+        return plan
+
+    def _serve(self, policy: Policy, requests: dict[int, Arrays], flights: dict[int, _Flight]) -> None:
+        for rows in _batches({worker: flights[worker].plan for worker in requests}, policy.batch_size):
+            filler = next(iter(rows.values()))
+            batch = [rows.get(row, filler) for row in range(policy.batch_size or len(rows))]
+            decided = policy.act(
+                stack([requests[worker] for worker in batch]),
+                [flights[worker].plan.prompt for worker in batch],
+                [flights[worker].plan.rng(len(flights[worker].decisions)) for worker in batch],
+            )
+            for row, worker in rows.items():
+                decision = {key: values[row] for key, values in decided.items()}
+                self.workers.send(worker, decision.pop("actions"))
+                flights[worker].decisions.append(decision)
+
+    def _stop_if_broken(self, summary: Summary) -> None:
+        self._errors_in_a_row = self._errors_in_a_row + 1 if summary.outcome == "error" else 0
+        if self._errors_in_a_row >= ERRORS_IN_A_ROW:
+            raise CtxrlError(f"{ERRORS_IN_A_ROW} episodes in a row ended in error; the last: {summary.error}")
+
+
+def _batches(plans: dict[int, Plan], size: int | None) -> list[dict[int, int]]:
+    """Maps of row to worker. With a fixed size, an episode's row depends on the episode alone."""
+    if size is None:
+        return [dict(enumerate(plans))]
+    batches: list[dict[int, int]] = []
+    taken: Counter[int] = Counter()
+    for worker, plan in plans.items():
+        row = (derive_seed(plan.task.name) + plan.index) % size
+        if taken[row] == len(batches):
+            batches.append({})
+        batches[taken[row]][row] = worker
+        taken[row] += 1
+    return batches
+
+
+def _lost(plan: Plan, policy: str, reason: str) -> Episode:
+    log.warning("episode %d of %s ended in error: %s", plan.index, plan.task.name, reason)
+    return Episode(
+        Summary.of(plan, policy, "error", 0, reason),
+        init_state=np.empty(0),
+        actions=np.empty((0, plan.task.action_size)),
+        states=np.empty((0, 0)),
+        obs_steps=np.empty(0, int),
+    )

@@ -1,0 +1,65 @@
+"""What a later stage finds by following an artifact's parents."""
+
+from collections.abc import Sequence
+
+from ctxrl.core.episode import Episode
+from ctxrl.core.errors import UsageError
+from ctxrl.datasets.artifact import Artifact
+from ctxrl.datasets.store import Store
+
+
+def policy_spec(artifact: Artifact) -> str | None:
+    """The policy that an artifact is, or that produced its episodes, as `--policy` would name it."""
+    if artifact.manifest.kind == "policy":
+        return str(artifact.path)
+    if parents := artifact.parents("policy"):
+        return str(parents[0].path)
+    specs = {policy_spec(store) for store in artifact.parents("store")} - {"scripted"}
+    if len(specs) > 1:
+        raise UsageError(
+            f"the stores behind {artifact.path} come from several policies; name one with --policy"
+        )
+    return specs.pop() if specs else artifact.manifest.settings.get("policy")
+
+
+def task_names(artifact: Artifact) -> list[str]:
+    return artifact.manifest.settings.get("task", [])
+
+
+def training_stores(policy: Artifact) -> list[Artifact]:
+    """The stores that a policy and its ancestors learned from."""
+    inherited = [store for parent in policy.parents("policy") for store in training_stores(parent)]
+    return [*inherited, *policy.parents("store")]
+
+
+def training_episodes(
+    stores: Sequence[Artifact], images: bool = False, successes_only: bool = False
+) -> list[Episode]:
+    """The episodes that may be learned from, once each: no errors, and none from an evaluation."""
+    episodes = []
+    for artifact in {artifact.manifest.id: artifact for artifact in stores}.values():
+        store = open_store(artifact)
+        summaries = store.summaries()
+        if any(summary.evaluation for summary in summaries):
+            raise UsageError(
+                f"{artifact.path} is an evaluation, and its start states are never trained on; "
+                "use a store from collect or search-prompts"
+            )
+        wanted = (
+            summary for summary in summaries if (summary.success if successes_only else summary.labelled)
+        )
+        episodes += [store.read(summary, images) for summary in wanted]
+    conventions = sorted({episode.summary.action_convention for episode in episodes})
+    if len(conventions) > 1:
+        raise UsageError(f"the stores mix action conventions: {' versus '.join(map(repr, conventions))}")
+    return episodes
+
+
+def open_store(artifact: Artifact) -> Store:
+    store = Store(artifact.path)
+    if artifact.manifest.kind != "store" and not store.directory.is_dir():
+        raise UsageError(
+            f"{artifact.path} is a {artifact.manifest.kind} and holds no episodes; "
+            "stores come from collect, search-prompts, finetune and eval"
+        )
+    return store
