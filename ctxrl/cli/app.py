@@ -57,6 +57,8 @@ def main() -> NoReturn:
     log.addHandler(StderrHandler())
     log.setLevel(logging.INFO)
     log.propagate = False
+    # Threads that spin while they wait run a hundred times slower on a machine that others use.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # Left alone, SIGTERM would skip every `finally`.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:

@@ -84,23 +84,8 @@ class Setup:
 
     @contextlib.contextmanager
     def rollouts(self, artifact: Artifact) -> Iterator[Rollouts]:
-        with LocalWorkers(self.options.worker_count()) as workers, _one_torch_thread():
+        with LocalWorkers(self.options.worker_count()) as workers:
             yield Rollouts(workers, Store(artifact.path), self.view)
-
-
-@contextlib.contextmanager
-def _one_torch_thread() -> Iterator[None]:
-    """The cores belong to the simulators, and torch's idle threads would spin on them."""
-    torch = sys.modules.get("torch")  # `scripted` and `random` never import it.
-    if torch is None:
-        yield
-        return
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 def set_up(options: RolloutOptions, source: Artifact | None = None) -> Setup:

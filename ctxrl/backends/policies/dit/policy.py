@@ -18,6 +18,7 @@ from ctxrl.core.features import state_sizes, state_vectors
 from ctxrl.core.files import write_json
 from ctxrl.core.protocols import Arrays, CloningBatch, View
 from ctxrl.core.tensors import fingerprint, load_tensors, restore, save_tensors
+from ctxrl.core.threads import use_threads_for
 
 WEIGHTS = "model.safetensors"
 STATE_NOISE = 0.1
@@ -43,6 +44,7 @@ class DitPolicy:
         self.network = DiffusionTransformer(
             shape, sum(interface.state_sizes.values()), interface.action_size, interface.text_size
         ).to(device)
+        use_threads_for(sum(parameter.numel() for parameter in self.network.parameters()))
         self.view = View("state")
         self.batch_size: int | None = 4 if device.type == "cpu" else 32
         self.action_convention: str | None = interface.action_convention
