@@ -3,6 +3,10 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
+
+import h5py
+import numpy as np
 
 CTXRL = [sys.executable, "-m", "ctxrl"]
 MICROWAVE = "libero_90/KITCHEN_SCENE6_close_the_microwave"
@@ -26,3 +30,20 @@ def refusal(*arguments, status=2, **options):
     assert (done.returncode, done.stdout) == (status, ""), done.stderr
     (line,) = done.stderr.splitlines()
     return line
+
+
+def read_episodes(store):
+    """Each episode's attributes and arrays, read with plain h5py."""
+    episodes = []
+    for path in sorted(Path(store).glob("episodes/*.h5")):
+        with h5py.File(path) as file:
+            demo, names = file["data/demo_0"], []
+            demo.visit(names.append)
+            arrays = {name: demo[name][()] for name in names if isinstance(demo[name], h5py.Dataset)}
+            episodes.append(dict(demo.attrs) | arrays)
+    return episodes
+
+
+def assert_same_episodes(first, second):
+    assert len(first) == len(second) > 0
+    np.testing.assert_equal(first, second)

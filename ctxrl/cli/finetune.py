@@ -59,7 +59,8 @@ def _inherit(setup: "Setup", stores: list["Artifact"], discriminators: list["Art
     from ctxrl.core.rewards.svm import Discriminator
     from ctxrl.datasets.lineage import training_episodes, training_stores
 
-    images, names = setup.view.obs == "pixels", {task.name for task in setup.tasks}
+    images = setup.served_policy("be finetuned").view.obs == "pixels"
+    names = {task.name for task in setup.tasks}
     episodes = [episode for episode in training_episodes(stores, images) if episode.summary.task in names]
     if stores and not episodes:
         raise UsageError(f"{stores[0].path} holds no episodes of {setup.tasks[0].name}; leave out --task")

@@ -45,8 +45,8 @@ def clone_successes(
         log.info("this policy has no cloning loss, so only the residual learns")
         return 0
     log.info("cloning %d successes under the original prompt", len(successes))
-    sources = [Examples(successes, policy, relabel=True)]
-    sources += [Examples(inherited.rehearsal, policy)] if inherited.rehearsal else []
+    sources = [Examples(successes, policy, "original")]
+    sources += [Examples(inherited.rehearsal, policy, "known")] if inherited.rehearsal else []
     clone(policy, sources, settings.clone_updates, seed, directory / "cloning.safetensors")
     return len(successes)
 

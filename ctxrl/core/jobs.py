@@ -1,6 +1,6 @@
 """What a worker does with its environment. `Play` is the one loop that steps a robot."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Protocol
@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from ctxrl.core.episode import Episode, Plan, Summary
+from ctxrl.core.errors import CtxrlError
 from ctxrl.core.protocols import Arrays, Demonstrator, Env, Task, View
 
 Ask = Callable[[Arrays], np.ndarray]  # An observation for the policy, and the chunk of actions it returns.
@@ -107,6 +108,22 @@ class Workers(Protocol):
 
     def receive(self) -> list[tuple[int, Request | Crash | Episode | np.ndarray]]:
         """Wait for at least one worker, and return all that have something to say."""
+
+
+def run_films(films: Sequence[Film], workers: Workers) -> list[np.ndarray]:
+    """The frames of each film, in order."""
+    waiting, clips = list(enumerate(films)), {}
+    running: dict[int, int] = {}
+    while waiting or running:
+        for worker in range(workers.size):
+            if waiting and worker not in running:
+                running[worker], film = waiting.pop()
+                workers.send(worker, film)
+        for worker, message in workers.receive():
+            if not isinstance(message, np.ndarray):
+                raise CtxrlError(f"rendering failed: {getattr(message, 'reason', message)}")
+            clips[running.pop(worker)] = message
+    return [clips[number] for number in range(len(films))]
 
 
 def stack(rows: list[Arrays]) -> Arrays:

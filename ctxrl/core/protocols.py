@@ -30,6 +30,7 @@ class Task:
     action_size: int
     action_convention: str  # Actions under different conventions must never be mixed.
     nouns: tuple[str, ...]  # What a viewer would name in the scene.
+    parts: tuple[tuple[str, str], ...] = ()  # Such as ("cabinet", "drawer").
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ SOURCES = 8  # How many of the training instructions nearest to the task are edi
 MOST_CANDIDATES = 2000
 FAMILIARITY = 0.15  # A policy follows the sentences that it was trained on better than any others.
 SPREAD = 0.3  # Prior deviation of a prompt's success rate.
+OPTIMISM = 0.5  # In deviations.
 
 
 class OfflineProposer:
@@ -38,7 +39,7 @@ class OfflineProposer:
         untried = list(range(len(tried), len(prompts)))
         chosen: list[str] = []
         while untried and len(chosen) < count:
-            hope = mean + np.sqrt(covariance.diagonal())
+            hope = mean + OPTIMISM * np.sqrt(covariance.diagonal())
             best = untried.pop(int(hope[untried].argmax()))
             chosen.append(prompts[best])
             observe(best, mean[best], 1)  # Its neighbours would teach little more, so the rest spread out.
@@ -48,16 +49,20 @@ class OfflineProposer:
         def by_prior(prompts: set[str] | frozenset[str]) -> list[str]:
             return sorted(prompts, key=lambda prompt: (-self._prior(prompt, task), len(prompt), prompt))
 
+        nouns = [*task.nouns, *(name for whole, part in task.parts for name in (part, f"{whole} {part}"))]
         sources = {trial.prompt for trial in history if trial.successes}
-        sources |= {*variations(task.instruction, task.nouns), *by_prior(self._familiar)[:SOURCES]}
-        edited = {edit for source in sources for edit in variations(source, task.nouns)}
+        sources |= {*variations(task.instruction, nouns), *by_prior(self._familiar)[:SOURCES]}
+        edited = {edit for source in sources for edit in variations(source, nouns)}
         untried = (sources | edited | self._familiar) - {trial.prompt for trial in history}
         return by_prior(untried)[:MOST_CANDIDATES]
 
     def _prior(self, prompt: str, task: Task) -> float:
         """A first guess at the success rate: high if the prompt asks for the same deed on the same things."""
         (deeds, things), (wanted_deeds, wanted_things) = concepts(prompt), concepts(task.instruction)
-        overlap = 0.25 * _overlap(deeds, wanted_deeds) + 0.1 * _overlap(things, wanted_things)
+        for whole, part in task.parts:
+            if part in things - wanted_things and whole in wanted_things:  # A part may stand for its whole.
+                things = things - {part} | {whole}
+        overlap = 0.2 * _overlap(deeds, wanted_deeds) + 0.2 * _overlap(things, wanted_things)
         return overlap + FAMILIARITY * (prompt in self._familiar)
 
 

@@ -54,8 +54,9 @@ def variations(prompt: str, nouns: Sequence[str]) -> Iterator[str]:
         edits = [form.format(rest) for form in PARAPHRASES.get(meaning, ())]
         for thing in _THING.finditer(clause):
             before, after = clause[: thing.start()], clause[thing.start() + len(thing[0].rstrip()) :]
-            edits += [f"{before}the {noun}{after}" for noun in nouns]
-            if before.endswith(" of "):
+            if before.endswith(" of "):  # An owner can be left out, but another one would make no sense.
                 edits.append(before.removesuffix(" of ") + after)
+            elif not after.startswith(" of "):
+                edits += [f"{before}the {noun}{after}" for noun in nouns if noun not in before + after]
         yield clause
         yield from (" and ".join([*parts[:number], edit, *parts[number + 1 :]]) for edit in edits)

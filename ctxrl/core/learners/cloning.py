@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
@@ -18,31 +19,33 @@ WARM_UP = 0.03
 SECONDS_BETWEEN_SNAPSHOTS = 20
 
 
+# Which words go with a step: the prompt that was sent, its sub-step's caption, either at random, whichever
+# of those the policy knows already, or the task's own instruction.
+Labels = Literal["prompts", "captions", "both", "known", "original"]
+
+
 class Examples:
     """Each observation of some episodes, with the actions that followed it and the words for them."""
 
-    def __init__(self, episodes: Sequence[Episode], policy: CloneablePolicy, relabel: bool = False) -> None:
-        """With `relabel`, the words are the task's own instruction, whichever prompt was sent."""
-        chunks, labels = [], []
+    def __init__(self, episodes: Sequence[Episode], policy: CloneablePolicy, labels: Labels = "both") -> None:
         for episode in episodes:
-            if policy.action_convention not in (None, episode.summary.action_convention):
-                conventions = (
-                    f"{episode.summary.action_convention!r}, but the policy in {policy.action_convention!r}"
+            if policy.action_convention not in (None, convention := episode.summary.action_convention):
+                raise UsageError(
+                    f"a store acts in {convention!r}, but the policy in {policy.action_convention!r}"
                 )
-                raise UsageError(f"a store acts in {conventions}")
             if missing := sorted(set(policy.obs_keys) - set(episode.obs)):
                 raise UsageError(
                     f"the policy needs {missing}, which a store lacks; collect with --obs pixels"
                 )
-            chunks.append(episode.chunks(policy.horizon).astype(np.float32))
-            prompt = episode.summary.original_prompt if relabel else episode.summary.prompt
-            captions = [] if relabel else episode.captions
-            labels += [(prompt, captions[step] if captions else prompt) for step in episode.obs_steps]
         self.obs = {
             key: np.concatenate([episode.obs[key] for episode in episodes]) for key in policy.obs_keys
         }
-        self.actions = np.concatenate(chunks)
-        self.labels = np.array(labels, object)  # [rows, 2]: the whole instruction, and the sub-step's caption
+        self.actions = np.concatenate(
+            [episode.chunks(policy.horizon) for episode in episodes], dtype=np.float32
+        )
+        known = frozenset(policy.instructions)
+        words = [_words(episode, step, labels, known) for episode in episodes for step in episode.obs_steps]
+        self.labels = np.array(words, object)  # [rows, 2], of which a sample takes either.
 
     def sample(self, size: int, rng: np.random.Generator) -> CloningBatch:
         rows = rng.integers(len(self.actions), size=size)
@@ -50,6 +53,19 @@ class Examples:
         return CloningBatch(
             {key: values[rows] for key, values in self.obs.items()}, prompts, self.actions[rows]
         )
+
+
+def _words(episode: Episode, step: int, labels: Labels, known: frozenset[str]) -> tuple[str, str]:
+    prompt = episode.summary.prompt
+    caption = episode.captions[step] if episode.captions else prompt
+    choices = {
+        "prompts": [prompt],
+        "captions": [caption],
+        "both": [prompt, caption],
+        "known": [words for words in (prompt, caption) if words in known] or [prompt],
+        "original": [episode.summary.original_prompt],
+    }[labels]
+    return choices[0], choices[-1]
 
 
 def clone(

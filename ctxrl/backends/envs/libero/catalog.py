@@ -126,7 +126,7 @@ def _describe(task_name: str) -> Task:
     # Published results prompt with the file's name. The `_task` suites changed the goal but kept the name.
     from_bddl = task_name.partition("/")[0].endswith("_task")
     things = [category.replace("_", " ") for category in details.categories.values()]
-    parts = [part for thing in things for part in _PARTS.get(thing.split()[-1], ())]
+    heads = [thing.split()[-1] for thing in things]
     return Task(
         name=task_name,
         instruction=details.language if from_bddl else suite.get_task(index).language,
@@ -135,5 +135,6 @@ def _describe(task_name: str) -> Task:
         official_starts=OFFICIAL_STARTS,
         action_size=7,
         action_convention=ACTION_CONVENTION,
-        nouns=tuple(dict.fromkeys(things + parts)),
+        nouns=tuple(dict.fromkeys(things)),
+        parts=tuple((head, part) for head in dict.fromkeys(heads) for part in _PARTS.get(head, ())),
     )

@@ -22,6 +22,9 @@ from ctxrl.core.threads import use_threads_for
 
 WEIGHTS = "model.safetensors"
 STATE_NOISE = 0.1
+# In demonstrations the scene alone tells what comes next, so a policy learns to ignore its prompt.
+# Swapping this share of the scene's features between samples makes the words worth reading.
+SCENE_SWAP = 0.2
 TEXT_GAIN = 10.0  # Brings a unit vector's entries near the scale of the state's.
 
 
@@ -50,6 +53,9 @@ class DitPolicy:
         self.action_convention: str | None = interface.action_convention
         self.instructions: Sequence[str] = []
         self.obs_keys: Sequence[str] = list(interface.state_sizes)
+        self._is_scene = torch.cat(
+            [torch.full((size,), not key.startswith("robot")) for key, size in interface.state_sizes.items()]
+        )
         self.horizon = shape.horizon
         self.noise_shape: tuple[int, ...] = (shape.horizon, interface.action_size)
         self.cloning_rate = 0.2 / shape.width
@@ -112,6 +118,9 @@ class DitPolicy:
 
     def cloning_loss(self, batch: CloningBatch, generator: torch.Generator) -> torch.Tensor:
         state = self._state(batch.obs)
+        swapped = (torch.rand(state.shape, generator=generator) < SCENE_SWAP) & self._is_scene
+        donors = torch.randperm(len(state), generator=generator).to(self._device)
+        state = torch.where(swapped.to(self._device), state[donors], state)
         state = state + STATE_NOISE * torch.randn(state.shape, generator=generator).to(self._device)
         actions = self.network.action_normaliser(self._tensor(batch.actions))
         return flow.matching_loss(self._velocity(state, batch.prompts), actions, generator)

@@ -1,0 +1,94 @@
+"""A point that must reach a goal, added through entry points as any other package's backend would be."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+
+from ctxrl.core.files import read_json, write_json
+from ctxrl.core.protocols import Task, View
+
+GOAL = np.array([1.0, 0.0])
+
+
+def resolve(spec):
+    return [Task(spec, "close the box", "toy", 40, 50, 2, "toy velocity", ("box",), (("box", "lid"),))]
+
+
+def make(task, view):
+    return ToyEnv(task.name.partition("/")[2])
+
+
+class ToyEnv:
+    """`toy/raises` and `toy/dies` fail on official start 1; `toy/dies-once` only until $TOY_MARK exists."""
+
+    def __init__(self, kind):
+        self.kind = kind
+        self.goal = -GOAL if kind == "away" else GOAL
+
+    def reset(self, seed, official_start):
+        self.faulty = official_start == 1
+        self.init_state = np.random.default_rng(seed if official_start is None else official_start).normal(
+            0, 0.1, 2
+        )
+        self.position, self.clock = self.init_state.copy(), 0
+        return self._observe()
+
+    def step(self, action, look):
+        if self.kind == "slow":
+            time.sleep(0.005)
+        if self.faulty and self.kind == "raises":
+            raise RuntimeError("the toy broke")
+        if (
+            self.faulty
+            and self.kind.startswith("dies")
+            and not Path(os.environ.get("TOY_MARK", "/none")).exists()
+        ):
+            if self.kind == "dies-once":
+                Path(os.environ["TOY_MARK"]).touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        self.position = self.position + 0.1 * action
+        self.clock += 1
+        return (self._observe() if look else None), bool(np.linalg.norm(self.position - self.goal) < 0.15)
+
+    def _observe(self):
+        return {"robot_position": self.position, "robot_clock": np.array([float(self.clock)])}
+
+    def state(self):
+        return np.array([self.clock, *self.position])
+
+    def close(self):
+        pass
+
+
+class ToyPolicy:
+    """`toy:MISS` heads for a point MISS beside the goal, unless its prompt mentions the lid. "lift" sends it away."""
+
+    view = View()
+    action_convention = "toy velocity"
+    instructions = ("lift the cup", "put the cup in the box")
+    batch_size = None
+
+    def __init__(self, miss):
+        self.miss, self.identity = miss, f"toy-{miss}"
+
+    @classmethod
+    def from_spec(cls, argument, device):
+        return cls(float(argument))
+
+    @classmethod
+    def load(cls, directory, device):
+        return cls(read_json(directory / "policy.json")["miss"])
+
+    def save(self, directory):
+        write_json(directory / "policy.json", {"family": "toy", "miss": self.miss})
+
+    def _target(self, prompt):
+        return -GOAL if "lift" in prompt else GOAL + np.array([0, 0 if "lid" in prompt else self.miss])
+
+    def act(self, obs, prompts, rngs):
+        targets = np.array([self._target(prompt) for prompt in prompts])
+        noise = np.stack([rng.normal(0, 0.25, (4, 2)) for rng in rngs])
+        return {"actions": np.clip(1.5 * (targets - obs["robot_position"])[:, None] + noise, -1, 1)}
