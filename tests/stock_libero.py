@@ -9,29 +9,35 @@ from ctxrl.backends.envs.libero.libraries import import_simulator
 IDLE = [0, 0, 0, 0, 0, 0, -1]
 
 
-def replay(task_name, seed, init_state, actions, image_size=None):
-    """In a new environment: the state and observation before each action, and success after it."""
+def make(task_name, image_size=None):
     wrappers = import_simulator()
     path = str(catalog.problem(task_name).path)
     if image_size:
-        env = wrappers.OffScreenRenderEnv(
-            bddl_file_name=path, camera_heights=image_size, camera_widths=image_size
-        )
-    else:
-        env = wrappers.ControlEnv(path, use_camera_obs=False, has_offscreen_renderer=False)
+        return wrappers.OffScreenRenderEnv(bddl_file_name=path, camera_heights=image_size, camera_widths=image_size)
+    return wrappers.ControlEnv(path, use_camera_obs=False, has_offscreen_renderer=False)
+
+
+def begin(env, seed, init_state):
+    """The layout that the seed gives, and the first observation from `init_state`."""
     env.seed(seed)
     env.reset()
-    if image_size:
-        model, renderer = env.sim.model._model, env.sim._render_context_offscreen
+    if renderer := env.sim._render_context_offscreen:
+        model = env.sim.model._model
         model.tex_colorspace[:] = mujoco.mjtColorSpace.mjCOLORSPACE_LINEAR
         renderer.gl_ctx.make_current()
         for texture in range(model.ntex):
             mujoco.mjr_uploadTexture(model, renderer.con, texture)
-        del renderer
     layout = env.get_sim_state()
     env.set_init_state(init_state)
     for _ in range(10):
         observation = env.step(IDLE)[0]
+    return layout, observation
+
+
+def replay(task_name, seed, init_state, actions, image_size=None):
+    """In a new environment: the state and observation before each action, and success after it."""
+    env = make(task_name, image_size)
+    layout, observation = begin(env, seed, init_state)
     states, observations, successes = [], [], []
     for action in actions:
         states.append(env.get_sim_state())
@@ -39,9 +45,4 @@ def replay(task_name, seed, init_state, actions, image_size=None):
         observation, _, success, _ = env.step(action)
         successes.append(bool(success))
     env.close()
-    return {
-        "layout": layout,
-        "states": np.array(states),
-        "observations": observations,
-        "successes": successes,
-    }
+    return {"layout": layout, "states": np.array(states), "observations": observations, "successes": successes}

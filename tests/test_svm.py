@@ -54,7 +54,7 @@ def test_auc_worked_out_on_paper():
 
 def test_the_score_is_on_whole_episodes_that_were_never_seen():
     rng = np.random.default_rng(0)
-    # Each episode sits at its own spot, with a label that says nothing: only memorising could tell them apart.
+    # Each episode has its own spot and an arbitrary label: only memorising could tell them apart.
     episodes = [make_episode([rng.normal(size=30)] * 5, success=number % 2 == 0) for number in range(200)]
     training, heldout = split(episodes, 0.25, rng)
     assert len(heldout) == 50 and not {*map(id, training)} & {*map(id, heldout)}

@@ -20,11 +20,9 @@ def run(options: Options) -> dict[str, Any]:
     stores = open_stores(options.stores)
 
     from ctxrl.core.rewards.heldout import require_both_outcomes, train_discriminator
-    from ctxrl.core.threads import use_threads_for
     from ctxrl.datasets.artifact import produce
     from ctxrl.datasets.lineage import training_episodes
 
-    use_threads_for(parameters=0)
     episodes = training_episodes(stores)
     require_both_outcomes(episodes)
     settings = options.recorded(task=list(dict.fromkeys(episode.summary.task for episode in episodes)))

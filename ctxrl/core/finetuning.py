@@ -21,6 +21,7 @@ from ctxrl.core.rewards.svm import Discriminator, SvmReward
 from ctxrl.core.rollout import Rollouts
 from ctxrl.core.settings import FinetuneSettings
 from ctxrl.core.tensors import Snapshot
+from ctxrl.core.threads import one_thread
 
 log = logging.getLogger(__name__)
 
@@ -80,21 +81,23 @@ class Finetuning:
                 learner.optimizers | reward.optimizers,
                 learner.statistics | reward.statistics,
             )
-            decisions, episodes = sum(learner.remember(episode, own=False) for episode in known), len(known)
+            decisions = sum(learner.remember(episode, own=False) for episode in known)
             if saved_curve := snapshot.load():
                 for point in saved_curve[1:]:
                     for episode in self._read(self._stored_round(point["episodes"] + point["errors"])):
                         learner.remember(episode, own=True)
                 self.curve = saved_curve
 
-            while True:
-                if not saved_curve or len(self.curve) > len(saved_curve):
-                    generator = torch.Generator().manual_seed(
-                        derive_seed(self.seed, "round", len(self.curve))
-                    )
+            def learn(episodes: int, decisions: int) -> None:
+                generator = torch.Generator().manual_seed(derive_seed(self.seed, "round", len(self.curve)))
+                with one_thread():
                     reward.learn(episodes, generator)
                     learner.learn(decisions, generator)
-                    snapshot.save(self.curve)
+                snapshot.save(self.curve)
+
+            if not saved_curve:
+                learn(len(known), decisions)
+            while True:
                 latest = self.curve[-1]
                 update(
                     latest["env_steps"], f"({latest['successes']} of the last {latest['episodes']} succeeded)"
@@ -102,7 +105,7 @@ class Finetuning:
                 if latest["env_steps"] >= self.settings.steps:
                     return learner.policy(exploring=False), self._results(reward)
                 new = self._play(learner.policy(exploring=True), self._round_size())
-                decisions, episodes = sum(learner.remember(episode, own=True) for episode in new), len(new)
+                learn(len(new), sum(learner.remember(episode, own=True) for episode in new))
 
     def _reward(self, known: Sequence[Episode]) -> Reward:
         if self.settings.reward == "outcome":

@@ -64,7 +64,7 @@ class ToyEnv:
 
 
 class ToyPolicy:
-    """`toy:MISS` heads for a point MISS beside the goal, unless its prompt mentions the lid. "lift" sends it away."""
+    """`toy:MISS` aims MISS beside the goal, unless its prompt says "lid". "lift" sends it away."""
 
     view = View()
     action_convention = "toy velocity"

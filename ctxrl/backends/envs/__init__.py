@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ctxrl.backends.envs.libero import backend as libero
+from ctxrl.backends.envs.libero import backend as built_in
 from ctxrl.backends.plugins import find_plugin
 from ctxrl.core.protocols import Env, Task, View
 
 
 def _backend(spec: str) -> Any:
     prefix = spec.partition("/")[0]
-    return libero if prefix.startswith("libero_") else find_plugin("envs", prefix) or libero
+    return built_in if prefix.startswith("libero_") else find_plugin("envs", prefix) or built_in
 
 
 def resolve_tasks(specs: Iterable[str]) -> list[Task]:

@@ -17,6 +17,7 @@ ACTOR_RATE = 3e-4
 TARGET_RATE = 0.01
 FIRST_LOG_DEVIATION = -1.0
 FIRST_TEMPERATURE = 0.05
+RESTRAINT = 0.3  # Weight of ‖action‖². Without it the actor chases a young critic's noise to its bounds.
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,7 @@ class Sac:
         action, log_density = self.actor(batch.state, torch.randn(batch.action.shape, generator=generator))
         value = self.critics(batch.state, action).mean(dim=0)
         actor_loss = (self._log_temperature.detach().exp() * log_density - value).mean()
+        actor_loss += RESTRAINT * action.square().sum(dim=-1).mean()
         entropy_surplus = self.actor.action_size / 2 - log_density.detach().mean()
         self.optimizers["actor"].zero_grad()
         (actor_loss + self._log_temperature * entropy_surplus).backward(inputs=self._actor_parameters)

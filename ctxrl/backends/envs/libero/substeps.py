@@ -5,7 +5,7 @@ order and memory layout that it has in robosuite, and the linear algebra is robo
 """
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import llvmlite.binding
 import mujoco
@@ -18,10 +18,10 @@ from robosuite.utils.control_utils import nullspace_torques, opspace_matrices, o
 # Calling by symbol rather than by address lets numba cache the compiled loop between runs.
 for _library in Path(mujoco.__file__).parent.glob("libmujoco.*"):
     llvmlite.binding.load_library_permanently(str(_library))
-_mj_step1 = ExternalFunction("mj_step1", void(uintp, uintp))
-_mj_step2 = ExternalFunction("mj_step2", void(uintp, uintp))
-_mj_full_m = ExternalFunction("mj_fullM", void(uintp, uintp, uintp))
-_mj_jac_site = ExternalFunction("mj_jacSite", void(uintp, uintp, uintp, uintp, int32))
+_mj_step1: Any = ExternalFunction("mj_step1", void(uintp, uintp))
+_mj_step2: Any = ExternalFunction("mj_step2", void(uintp, uintp))
+_mj_full_m: Any = ExternalFunction("mj_fullM", void(uintp, uintp, uintp))
+_mj_jac_site: Any = ExternalFunction("mj_jacSite", void(uintp, uintp, uintp, uintp, int32))
 
 ARM = 7  # The arm's joints and actuators come first in every scene; the fingers' follow.
 
