@@ -4,9 +4,11 @@ from ctxrl.backends.envs.libero.catalog import Predicate, Problem
 
 # By the last word of a category, so that LIBERO-PRO's recoloured objects count too.
 HELD_BY_RIM = {"bowl", "mug"}
-PINCHED = {"bottle", "butter", "cheese", "dressing", "juice", "ketchup", "milk", "pudding", "sauce", "soup"}
-SURFACES = {"bowl", "cabinet", "plate", "stove", "table"}
+FLAT = {"butter", "cheese", "pudding"}
+PINCHED = FLAT | {"bottle", "dressing", "juice", "ketchup", "milk", "sauce", "soup"}
+SURFACES = {"bowl", "cabinet", "plate", "shelf", "stove", "table"}
 CONTAINERS = {"basket", "cabinet", "microwave", "tray"}
+FITTING = {"cabinet": FLAT | {"bowl"}, "microwave": {"mug"}}
 OPERATED = {
     "open": {"cabinet", "microwave"},
     "close": {"cabinet", "microwave"},
@@ -60,4 +62,11 @@ def _placing(problem: Problem, goal: Predicate) -> str | None:
         return f"grasp the {noun(problem, thing)}"
     if where not in (SURFACES if relation == "on" else CONTAINERS):
         return f"put anything {relation} the {noun(problem, target)}"
+    if where == "bowl" and noun(problem, target).startswith("bigger"):
+        return f"work beside the {noun(problem, target)} without tipping it"
+    if relation == "in" and where in FITTING and what not in FITTING[where]:
+        return f"fit the {noun(problem, thing)} in the {noun(problem, target)}"
+    opened = {owner(problem, fact[1]) for fact in problem.initial if fact[0] == "open"}
+    if relation == "in" and where in FITTING and owner(problem, target) not in opened:
+        return f"fill a {noun(problem, target)} that starts shut"
     return None

@@ -11,9 +11,8 @@ from ctxrl.backends.envs.libero.scripted.scene import UP, Part, Pose
 DOOR_HANDLE = np.array([0.238, -0.05, 0.062])
 KNOB = np.array([0.0, 0.005, 0.035])
 DRAWER_OUT = -0.157
-# Radians from straight down. A lower handle is under the ones above it.
-PULLING_LEAN = {"top": 0.8, "middle": 1.35}
-PUSHING_LEAN = 0.65
+# Radians from straight down. Any steeper, and the hand meets the cabinet before the fingers meet the handle.
+PULLING_LEAN, PUSHING_LEAN = 1.35, 0.65
 
 
 def _drive(arm: Arm, part: Part, goal: float, lead: float, hand_on: Callable[[Pose], Pose]) -> Motion:
@@ -78,11 +77,10 @@ def _drawer_handle(drawer: Part) -> np.ndarray:
 
 
 def open_drawer(arm: Arm, region: str) -> Motion:
-    which = level(arm.scene.problem, region)
-    arm.caption = f"pull the {which} drawer out"
+    arm.caption = f"pull the {level(arm.scene.problem, region)} drawer out"
     drawer = arm.scene.part(region)
     inward = drawer.pose().rotation[:, 1]
-    hold = Pose(_drawer_handle(drawer), facing(inward, lean=inward * PULLING_LEAN[which]))
+    hold = Pose(_drawer_handle(drawer), facing(inward, lean=inward * PULLING_LEAN))
     yield from _work(arm, drawer, hold, goal=DRAWER_OUT, lead=0.03)
 
 

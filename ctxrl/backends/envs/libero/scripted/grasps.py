@@ -6,7 +6,7 @@ import numpy as np
 
 from ctxrl.backends.envs.libero.scripted.arm import DOWNWARD, facing
 from ctxrl.backends.envs.libero.scripted.coverage import HELD_BY_RIM, kind
-from ctxrl.backends.envs.libero.scripted.scene import UP, Pose, Scene, unit
+from ctxrl.backends.envs.libero.scripted.scene import UP, Pose, Scene, distance, unit
 
 # Points on the open fingers, the palm and the wrist, in the hand's frame.
 HAND_OUTLINE = np.array(
@@ -17,6 +17,7 @@ HAND_OUTLINE = np.array(
     ]
 )
 HANDLE_LEAN = 0.95
+REACH = 0.74  # Further out the elbow locks straight, and the controller cannot bend it again.
 
 
 def _points(scene: Scene, name: str) -> np.ndarray:
@@ -85,8 +86,9 @@ def from_above(scene: Scene, name: str, destination: np.ndarray) -> Pose:
         ends = np.concatenate([outline, outline + UP * 0.04, outline + trip, outline + trip + UP * 0.04])
         crowding = (0.012 - obstacles.gaps(ends)).clip(0).sum()
         turned = 3 - np.trace(grasp.rotation @ DOWNWARD.T)
+        stretch = max(distance(grasp.position[:2], scene.robot_base[:2]) - REACH, 0.0)
         # Of two opposite sides always the same one, so that a clone sees a single way to do it.
-        return crowding + 0.01 * turned + 0.02 * grasp.position[1]
+        return crowding + stretch + 0.01 * turned + 0.02 * grasp.position[1]
 
     candidates = _rim_grasps if kind(scene.problem, name) in HELD_BY_RIM else _pinches
     return min(candidates(scene, name), key=cost)

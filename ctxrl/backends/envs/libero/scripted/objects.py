@@ -27,9 +27,10 @@ def _destination(scene: Scene, goal: Predicate) -> np.ndarray:
     relation, thing, target = goal
     spot = scene.pose(target).position
     if relation == "in" and kind(scene.problem, target) == "cabinet":
-        spot -= scene.part(target).pose().rotation[:, 1] * 0.012  # The back stays under the cabinet.
+        spot -= scene.part(target).pose().rotation[:, 1] * 0.02  # The back stays under the cabinet.
     ceiling = spot[2] + (0.0 if relation == "in" else 0.06)
-    return np.append(spot[:2], scene.obstacles(thing).height_near(spot[None], 0.005, ceiling))
+    reach = 0.045 if kind(scene.problem, target) == "bowl" else 0.005  # Going below its rim tips a bowl.
+    return np.append(spot[:2], scene.obstacles(thing).height_near(spot[None], reach, ceiling))
 
 
 class _Load:
@@ -85,6 +86,7 @@ def pick_and_place(arm: Arm, goal: Predicate) -> Motion:
     arm.caption = f"put it {_whereabouts(scene.problem, goal)}"
     above = load.over(spot + UP * 0.04)
     yield from arm.travel(above(), within=0.02, hang=hang, carried=thing)
+    yield from arm.move(above().at_height(scene.hand().position[2] - 0.01), within=0.012, until=load.dropped)
     yield from arm.move(above, within=0.012, until=load.dropped)
     yield from arm.move(load.over(spot - UP * 0.003), within=0.006, pace=0.5, until=load.dropped)
     yield from _release(arm)
@@ -120,9 +122,9 @@ def push(arm: Arm, goal: Predicate) -> Motion:
 
     def pressing(lead: float) -> Pose:
         centre = scene.pose(plate).position
-        return Pose(centre + unit((end - centre) * (1, 1, 0)) * lead + UP * 0.005, DOWNWARD)
+        return Pose(centre + unit((end - centre) * (1, 1, 0)) * lead + UP * 0.007, DOWNWARD)
 
     yield from arm.travel(pressing(0.02).shifted(UP * 0.05), within=0.02)
-    yield from arm.move(pressing(0.02), within=0.012)
-    yield from arm.move(lambda: pressing(0.07), within=0.0, until=lambda: scene.holds(goal))
+    yield from arm.move(pressing(0.02), within=0.018)
+    yield from arm.move(lambda: pressing(0.058), within=0.0, until=lambda: scene.holds(goal))
     yield from arm.back_off(0.04)

@@ -10,7 +10,6 @@ from ctxrl.backends.envs.libero.scripted.scene import Scene
 
 # A pot would block the knob, a container is filled before it is shut, and an open drawer covers lower ones.
 ORDER = ("turnon", "turnoff", "in", "on", "close", "open")
-ROOMY_DRAWER = -0.125  # Open far enough to be filled, though not for LIBERO's predicate.
 
 
 def pursue_goals(scene: Scene, rng: np.random.Generator) -> Motion:
@@ -44,8 +43,6 @@ def _skill(arm: Arm, goal: Predicate) -> Motion:
             return fixtures.open_drawer(arm, target)
         case "in", "microwave":
             return objects.load_microwave(arm, goal)
-        case "in", "cabinet" if arm.scene.part(target).value > ROOMY_DRAWER:
-            return fixtures.open_drawer(arm, target)
     if kind(arm.scene.problem, subject) == "plate":
         return objects.push(arm, goal)
     return objects.pick_and_place(arm, goal)

@@ -103,6 +103,7 @@ class Scene:
         self._robot = world.robots[0]
         self._roots = self.model.body_rootid[self.model.geom_bodyid]
         robot = self.model.body_rootid[self.model.site_bodyid[self._robot.eef_site_id]]
+        self.robot_base = self.body_pose(robot).position
         collides = (self.model.geom_contype | self.model.geom_conaffinity) > 0
         self._solid = (
             collides & (self._roots != robot) & (self.model.geom_type != mujoco.mjtGeom.mjGEOM_PLANE)
