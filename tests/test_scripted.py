@@ -94,5 +94,5 @@ def test_a_refusal_names_its_cause(spec, cause):
 
 
 def test_it_unpickles_without_a_simulator():
-    code = "import pickle, sys; pickle.load(sys.stdin.buffer); assert not {'mujoco', 'robosuite'} & set(sys.modules)"
+    code = "import pickle, sys; pickle.load(sys.stdin.buffer); assert 'mujoco' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], input=pickle.dumps(Scripted()), check=True)

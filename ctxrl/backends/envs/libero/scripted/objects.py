@@ -122,9 +122,9 @@ def push(arm: Arm, goal: Predicate) -> Motion:
 
     def pressing(lead: float) -> Pose:
         centre = scene.pose(plate).position
-        return Pose(centre + unit((end - centre) * (1, 1, 0)) * lead + UP * 0.007, DOWNWARD)
+        return Pose(centre + unit((end - centre) * (1, 1, 0)) * lead + UP * 0.005, DOWNWARD)
 
     yield from arm.travel(pressing(0.02).shifted(UP * 0.05), within=0.02)
     yield from arm.move(pressing(0.02), within=0.018)
-    yield from arm.move(lambda: pressing(0.058), within=0.0, until=lambda: scene.holds(goal))
+    yield from arm.move(lambda: pressing(0.055), within=0.0, until=lambda: scene.holds(goal))
     yield from arm.back_off(0.04)
