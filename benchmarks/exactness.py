@@ -11,7 +11,6 @@ from common import ROOT, save
 
 from ctxrl.backends.envs import make_env, resolve_tasks
 from ctxrl.backends.envs.libero import catalog
-
 from ctxrl.core.protocols import View
 
 sys.path.append(str(ROOT / "tests"))
@@ -41,7 +40,9 @@ def is_exact(task, seed):
         theirs, _, their_success, _ = stock.step(action)
         ours, our_success = fast.step(action, look=step == STEPS)
         same &= np.array_equal(stock.get_sim_state(), fast.state()) and our_success == their_success
-    same &= all(np.array_equal(ours[f"{camera}_image"], theirs[f"{camera}_image"][::-1]) for camera in CAMERAS)
+    same &= all(
+        np.array_equal(ours[f"{camera}_image"], theirs[f"{camera}_image"][::-1]) for camera in CAMERAS
+    )
     fast.close()
     stock.sim._render_context_offscreen.gl_ctx.make_current()
     stock.close()

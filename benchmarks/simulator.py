@@ -21,7 +21,18 @@ STEPPED_EPISODES = 5
 
 
 def collect(task, folder, episodes, *options):
-    result = ctxrl("collect", "--task", task.name, "--policy", "scripted", "--episodes", episodes, "--out", folder, *options)
+    result = ctxrl(
+        "collect",
+        "--task",
+        task.name,
+        "--policy",
+        "scripted",
+        "--episodes",
+        episodes,
+        "--out",
+        folder,
+        *options,
+    )
     return result, Store(folder)
 
 
@@ -40,7 +51,10 @@ def time_steps(task, episodes):
         assert np.array_equal(stock.get_sim_state(), fast.state())
         stock.close()
     fast.close()
-    return {name: 1000 * total / sum(len(episode.actions) for episode in episodes) for name, total in seconds.items()}
+    return {
+        name: 1000 * total / sum(len(episode.actions) for episode in episodes)
+        for name, total in seconds.items()
+    }
 
 
 def time_stock_episodes(task, episodes):

@@ -13,7 +13,9 @@ def make(task_name, image_size=None):
     wrappers = import_simulator()
     path = str(catalog.problem(task_name).path)
     if image_size:
-        return wrappers.OffScreenRenderEnv(bddl_file_name=path, camera_heights=image_size, camera_widths=image_size)
+        return wrappers.OffScreenRenderEnv(
+            bddl_file_name=path, camera_heights=image_size, camera_widths=image_size
+        )
     return wrappers.ControlEnv(path, use_camera_obs=False, has_offscreen_renderer=False)
 
 
@@ -45,4 +47,9 @@ def replay(task_name, seed, init_state, actions, image_size=None):
         observation, _, success, _ = env.step(action)
         successes.append(bool(success))
     env.close()
-    return {"layout": layout, "states": np.array(states), "observations": observations, "successes": successes}
+    return {
+        "layout": layout,
+        "states": np.array(states),
+        "observations": observations,
+        "successes": successes,
+    }

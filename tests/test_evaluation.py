@@ -1,9 +1,9 @@
 import pytest
-from commands import ctxrl_json, read_episodes
+from commands import ctxrl_json, read_episodes, refusal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ctxrl.core.evaluation import wilson_interval
+from ctxrl.core.evaluation import tier, wilson_interval
 
 
 def test_wilson_intervals_worked_out_on_paper():
@@ -28,3 +28,15 @@ def test_eval_uses_the_original_prompt_unless_told_otherwise():
     assert {episode["prompt"] for episode in read_episodes(plain["path"])} == {"close the box"}
     assert [scored["successes"] for scored in reworded["per_task"].values()] == [4, 4]
     assert reworded["per_task"]["toy/b"]["ci95"] == pytest.approx([0.5101, 1], abs=1e-4)
+
+
+def test_tasks_fall_into_tiers_by_the_base_policys_results():
+    assert [tier(rate) for rate in (0.09, 0.1, 0.79, 0.8)] == ["hard", "medium", "medium", "easy"]
+    tasks = ("--task", "toy/plain", "--task", "toy/away", "--episodes", 5)
+    ctxrl_json("eval", "toy:0", *tasks, "--out", "base")
+    tiers = ctxrl_json("eval", "toy:0", *tasks, "--prompt", "lift it", "--tiers", "base")["tiers"]
+    assert {name: (found["tasks"], found["success_rate"]) for name, found in tiers.items()} == {
+        "hard": (["toy/away"], 1),
+        "easy": (["toy/plain"], 0),
+    }
+    assert "no result for toy/new" in refusal("eval", "toy:0", "--task", "toy/new", "--tiers", "base")

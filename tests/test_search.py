@@ -1,4 +1,7 @@
-from commands import assert_same_episodes, ctxrl, ctxrl_json, read_episodes
+from pathlib import Path
+
+import numpy as np
+from commands import assert_same_episodes, ctxrl, ctxrl_json, read_episodes, refusal
 
 from ctxrl.backends.envs import resolve_tasks
 from ctxrl.backends.vlms.offline import OfflineProposer
@@ -15,7 +18,7 @@ def test_the_search_finds_a_wording_and_accounts_for_every_rollout():
     assert result["pool"] and all("lid" in trial["prompt"] and trial["successes"] for trial in result["pool"])
     assert sum(trial["episodes"] for trial in result["tried"]) == len(episodes)
     assert result["env_steps"] == sum(episode["num_samples"] for episode in episodes)
-    assert result["successes"] >= 24 and all(episode["official_start"] == -1 for episode in episodes)
+    assert result["successes"] >= 20 and all(episode["official_start"] == -1 for episode in episodes)
 
 
 def test_a_larger_budget_carries_on_where_the_search_stopped():
@@ -74,3 +77,35 @@ def test_training_instructions_are_proposed_only_if_given():
     (task,) = resolve_tasks(["toy/plain"])
     assert OfflineProposer(["shut the wicker box"]).propose(task, [], 1) == ["shut the wicker box"]
     assert not any("wicker" in prompt for prompt in OfflineProposer([]).propose(task, [], 50))
+
+
+def test_the_papers_preset_gives_every_prompt_the_same_ten_starts():
+    result = ctxrl_json(*SEARCH, "--preset", "paper", "--rounds", 2)
+    assert [trial["episodes"] for trial in result["tried"]] == [10] * 11
+    starts = np.array([episode["init_state"] for episode in read_episodes(result["path"])]).reshape(11, 10, 2)
+    assert (starts == starts[0]).all() and len(np.unique(starts[0], axis=0)) == 10
+    stopped = ctxrl_json(*SEARCH, "--preset", "paper", "--min-pool", 2)
+    assert stopped["episodes"] == 60 and len(stopped["pool"]) >= 2
+
+
+def test_halving_spends_most_on_what_works_and_a_users_list_is_all_that_is_tried():
+    prompts = ["wave", "close the box", "point", "nod", "shut  the lid\u00a0", "", "# a note", "wave"]
+    Path("mine.txt").write_bytes("\r\n".join(prompts).encode("utf-8-sig"))
+    tried = {
+        trial["prompt"]: trial["episodes"] for trial in ctxrl_json(*SEARCH, "--prompts", "mine.txt")["tried"]
+    }
+    assert list(tried) == ["close the box", "wave", "point", "nod", "shut the lid"]
+    assert tried["shut the lid"] >= 20 > 2 * max(tried["wave"], tried["point"], tried["nod"])
+    Path("mine.txt").write_text("[toy/plane]\nwave")
+    assert "the nearest is 'toy/plain'" in refusal(*SEARCH, "--prompts", "mine.txt")
+
+
+def test_a_longer_search_never_overwrites_an_edited_pool():
+    search = (*SEARCH, "--enough", 1000, "--out", "run", "--rounds")
+    ctxrl_json(*search, 1)
+    short = Path("run/pool.txt").read_text()
+    ctxrl_json(*search, 2)
+    assert Path("run/pool.txt").read_text() != short
+    Path("run/pool.txt").write_text("my own")
+    ctxrl_json(*search, 3)
+    assert Path("run/pool.txt").read_text() == "my own" and "lid" in Path("run/pool.new.txt").read_text()

@@ -13,12 +13,15 @@ class Options(RolloutOptions):
     artifact: Annotated[Text | None, POSITIONAL] = setting(None, POLICY_HELP)
     episodes: Count = setting(50, "Episodes for each task.")
     prompt: Prompt | None = setting(None, "Send this instead of the task's instruction.")
+    tiers: list[Text] = setting(
+        [], "The base policy's eval, to group tasks as hard, medium or easy. Repeatable."
+    )
 
 
 def run(options: Options) -> dict[str, Any]:
     """Measure success on the official start states."""
     from ctxrl.cli.wiring import set_up
-    from ctxrl.core.evaluation import plan_episodes, run_counted, score_by_task
+    from ctxrl.core.evaluation import plan_episodes, run_counted, score_by_task, score_by_tier
     from ctxrl.datasets.artifact import produce
 
     if options.artifact and options.policy:
@@ -27,15 +30,32 @@ def run(options: Options) -> dict[str, Any]:
     if any(0 < task.official_starts < options.episodes for task in setup.tasks):
         starts = setup.tasks[0].official_starts
         log.warning("a task has only %d official start states; further episodes reuse them in order", starts)
+    base_rates = _base_rates(options.tiers, [task.name for task in setup.tasks]) if options.tiers else {}
     plans = plan_episodes(setup.tasks, options.episodes, options.seed, options.prompt, evaluation=True)
     with (
         produce(options.out, "eval", "store", setup.settings, setup.parents, "episodes") as artifact,
         setup.rollouts(artifact) as rollouts,
     ):
-        result = artifact.finish(score_by_task(run_counted(rollouts, plans, setup.policy)))
+        summaries = run_counted(rollouts, plans, setup.policy)
+        result = artifact.finish(score_by_task(summaries))
+    if base_rates:
+        result["tiers"] = score_by_tier(summaries, base_rates)
 
-    scores = result["per_task"] | ({"all": result} if len(setup.tasks) > 1 else {})
+    scores = result["per_task"] | result.get("tiers", {}) | ({"all": result} if len(setup.tasks) > 1 else {})
     rows = [[name, *score_cells(scored)] for name, scored in scores.items()]
     for line in table([["task", "success", "episodes", "95% interval"], *rows]):
         log.info("%s", line)
     return result
+
+
+def _base_rates(evaluations: list[str], tasks: list[str]) -> dict[str, float]:
+    from ctxrl.datasets.artifact import Artifact
+
+    rates: dict[str, float] = {}
+    for path in evaluations:
+        results = Artifact.open(path).require("store").manifest.results or {}
+        rates |= {task: scored["success_rate"] for task, scored in results.get("per_task", {}).items()}
+    for task in tasks:
+        if rates.get(task) is None:
+            raise UsageError(f"--tiers has no result for {task}; run 'ctxrl eval' on the base policy for it")
+    return rates

@@ -1,4 +1,5 @@
 import logging
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from ctxrl.cli.options import POSITIONAL, RolloutOptions, Text
@@ -17,6 +18,7 @@ class Options(FinetuneSettings, RolloutOptions):
     artifact: Annotated[Text | None, POSITIONAL] = setting(
         None, "A discriminator, store or policy to start from. - reads its path from standard input."
     )
+    pool: Path | None = setting(None, "A file of prompts to use instead of the search's pool.txt.")
 
 
 def run(options: Options) -> dict[str, Any]:
@@ -36,12 +38,17 @@ def run(options: Options) -> dict[str, Any]:
     discriminators = [source.require("discriminator")] if source and kind == "discriminator" else []
     stores = [source] if source and kind == "store" else []
     stores += [store for discriminator in discriminators for store in discriminator.parents("store")]
-    inherited = _inherit(setup, stores, discriminators)
+    inherited = _inherit(setup, stores, discriminators, _pools(setup, stores, options.pool))
 
     from ctxrl.core.finetuning import Finetuning, clone_successes
+    from ctxrl.core.flow import StochasticPolicy
+
+    if options.algo == "ppo" and not isinstance(policy, StochasticPolicy):
+        raise UsageError("PPO needs log-probabilities, which this policy does not give; use --algo auto")
+    settings = setup.settings | {"pool": inherited.pools}
 
     parents = setup.parents | {"store": stores, "discriminator": discriminators}
-    with produce(options.out, "finetune", "policy", setup.settings, parents, "steps") as artifact:
+    with produce(options.out, "finetune", "policy", settings, parents, "steps") as artifact:
         if artifact.manifest.results is not None:
             return artifact.finish(artifact.manifest.results)
         cloned = clone_successes(policy, inherited, options, options.seed, artifact.path)
@@ -54,7 +61,28 @@ def run(options: Options) -> dict[str, Any]:
         return artifact.finish({"policy": improved.identity, "cloned_episodes": cloned, **results})
 
 
-def _inherit(setup: "Setup", stores: list["Artifact"], discriminators: list["Artifact"]) -> "Inheritance":
+def _pools(setup: "Setup", stores: list["Artifact"], given: Path | None) -> dict[str, list[str]]:
+    from ctxrl.core.protocols import check_prompt
+    from ctxrl.datasets.prompt_files import POOL, read_prompts
+
+    names = [task.name for task in setup.tasks]
+    sources = [(given, names)] if given else []
+    for store in () if given else stores:
+        searched = [name for name in names if name in store.manifest.settings.get("task", ())]
+        if searched and store.manifest.command == "search-prompts":
+            sources.append((store.require("store").path / POOL, searched))
+    pools: dict[str, list[str]] = {}
+    for path, tasks in sources:
+        for task, prompts in read_prompts(path, tasks).items():
+            pools[task] = list(dict.fromkeys(pools.get(task, []) + prompts))
+            for prompt in prompts:
+                check_prompt(setup.policy, prompt)
+    return pools
+
+
+def _inherit(
+    setup: "Setup", stores: list["Artifact"], discriminators: list["Artifact"], pools: dict[str, list[str]]
+) -> "Inheritance":
     from ctxrl.core.finetuning import Inheritance
     from ctxrl.core.rewards.svm import Discriminator
     from ctxrl.datasets.lineage import training_episodes, training_stores
@@ -73,4 +101,4 @@ def _inherit(setup: "Setup", stores: list["Artifact"], discriminators: list["Art
     # Failures under the original prompt are what cloning has to replace, so they are not rehearsed.
     own = [episode for episode in episodes if episode.summary.prompt != episode.summary.original_prompt]
     discriminator = Discriminator.load(discriminators[0].path) if discriminators else None
-    return Inheritance(episodes, rehearsal or own, discriminator)
+    return Inheritance(episodes, rehearsal or own, discriminator, pools)

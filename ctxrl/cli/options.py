@@ -9,6 +9,16 @@ from pydantic import AfterValidator, Field, StringConstraints
 from ctxrl.core.settings import Settings, setting
 
 POSITIONAL = "positional"  # Marks a field as an argument rather than a flag.
+MAY_CHANGE_ON_RESUMING = (
+    "out",
+    "device",
+    "workers",
+    "tiers",
+    "micro_batch",
+    "vlm_images",
+    "vlm_timeout",
+    "vlm_tokens",
+)
 MOST_DEFAULT_WORKERS = 16  # Each takes about half a gigabyte.
 
 
@@ -47,7 +57,7 @@ class RunOptions(Settings):
         """The settings that shape the result. Inputs are recorded as parents instead."""
         fields = type(self).model_fields
         arguments = {name for name, field in fields.items() if POSITIONAL in field.metadata}
-        return self.model_dump(mode="json", exclude={"out", "device", "workers", *arguments}) | resolved
+        return self.model_dump(mode="json", exclude={*MAY_CHANGE_ON_RESUMING, *arguments}) | resolved
 
 
 class RolloutOptions(RunOptions):

@@ -13,9 +13,10 @@ import typer
 from ctxrl.cli.options import POSITIONAL
 from ctxrl.cli.output import print_result
 from ctxrl.core.errors import UsageError, nearest, unknown
+from ctxrl.core.files import read_text
 from ctxrl.core.settings import Settings
 
-LARGEST_CONFIG = 1 << 20
+CONFIGURABLE = ("collect", "pretrain", "search-prompts", "train-disc", "finetune", "eval", "demo", "serve")
 METAVARS = {int: "N", float: "X", Path: "PATH"}
 
 
@@ -25,15 +26,16 @@ def as_command(
     """The fields of `run`'s settings become the options. `show` gives the output without --json."""
     options: type[Settings] = typing.get_type_hints(run)["options"]
 
-    def command(config: Path | None, json: bool, **flags: Any) -> None:
+    def command(context: typer.Context, config: Path | None, json: bool, **flags: Any) -> None:
         given = {name: value for name, value in flags.items() if value is not None and value != []}
-        print_result(run(parse(options, given, config)), show, json)
+        print_result(run(parse(options, given, config, context.info_name or "")), show, json)
 
     def parameter(name: str, annotation: Any, default: Any = None) -> inspect.Parameter:
         return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
     parameters = [parameter(name, _typer_type(field)) for name, field in options.model_fields.items()]
     parameters += [
+        parameter("context", typer.Context),
         parameter(
             "config", Annotated[Path | None, typer.Option(metavar="FILE", help="TOML settings. Flags win.")]
         ),
@@ -47,7 +49,8 @@ def as_command(
 
 def _typer_type(field: pydantic.fields.FieldInfo) -> Any:
     """Values stay text here, so that pydantic checks flags and files alike."""
-    kinds = (field.annotation, *typing.get_args(field.annotation))
+    outer = (field.annotation, *typing.get_args(field.annotation))
+    kinds = (*outer, *(inner for kind in outer[1:] for inner in typing.get_args(kind)[:1]))
     kind: Any = list[str] if typing.get_origin(field.annotation) is list else bool if bool in kinds else str
     if POSITIONAL in field.metadata:
         return Annotated[kind | None, typer.Argument(help=field.description, show_default=False)]
@@ -59,8 +62,8 @@ def _typer_type(field: pydantic.fields.FieldInfo) -> Any:
     return Annotated[kind | None, option]
 
 
-def parse(options: type[Settings], flags: dict[str, Any], config: Path | None) -> Settings:
-    values = (_read_config(options, config) if config else {}) | flags
+def parse(options: type[Settings], flags: dict[str, Any], config: Path | None, command: str) -> Settings:
+    values = (_read_config(options, config, command) if config else {}) | flags
     try:
         return options.model_validate(values)
     except pydantic.ValidationError as invalid:
@@ -76,24 +79,21 @@ def parse(options: type[Settings], flags: dict[str, Any], config: Path | None) -
         raise UsageError(f"bad {label} {given!r}: {reason[0].lower()}{reason[1:]}") from None
 
 
-def _read_config(options: type[Settings], path: Path) -> dict[str, Any]:
+def _read_table(path: Path, command: str) -> dict[str, Any]:
+    """The file's top-level settings, and over them those in the command's own table."""
     try:
-        with path.expanduser().open("rb") as file:
-            content = file.read(LARGEST_CONFIG + 1)
-        if len(content) > LARGEST_CONFIG:
-            raise UsageError(f"{path} is over the limit of 1 MB for a settings file")
-        table = tomllib.loads(content.decode("utf-8-sig"))
-    except OSError as error:
-        nearby = [str(found) for found in path.parent.glob("*.toml")]
-        hint = f"; the nearest is {nearest(str(path), nearby)}" if nearby else ""
-        raise UsageError(f"cannot read {path}: {error.strerror}{hint}") from error
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not UTF-8 text, as TOML must be; save it as UTF-8") from error
+        content = tomllib.loads(read_text(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from error
+    tables = {name: content.pop(name) for name, value in list(content.items()) if isinstance(value, dict)}
+    for name in tables.keys() - CONFIGURABLE:
+        raise unknown(f"table in {path}:", name, CONFIGURABLE)
+    return content | tables.get(command, {})
 
+
+def _read_config(options: type[Settings], path: Path, command: str) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    for key, value in table.items():
+    for key, value in _read_table(path, command).items():
         name = key.replace("-", "_")
         if name not in options.model_fields:
             raise unknown(f"setting in {path}:", key, map(_dashed, options.model_fields))

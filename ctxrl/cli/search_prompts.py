@@ -1,47 +1,72 @@
 import dataclasses
 import logging
+from pathlib import Path
 from typing import Any
 
 from ctxrl.cli.options import RolloutOptions, Text
-from ctxrl.core.settings import SearchSettings, setting
+from ctxrl.core.errors import UsageError
+from ctxrl.core.settings import SearchSettings, VlmSettings, setting
 
 log = logging.getLogger(__name__)
 
 
-class Options(SearchSettings, RolloutOptions):
-    vlm: Text = setting("offline", "Who proposes prompts. offline recombines words, and is not a VLM.")
-    training_text: bool = setting(
-        True, "Let the proposer see the policy's training instructions and captions."
+class Options(VlmSettings, SearchSettings, RolloutOptions):
+    vlm: Text | None = setting(
+        None,
+        "Who proposes: offline (the default; it recombines words, and is no VLM), openai:MODEL or hf:MODEL.",
     )
+    prompts: Path | None = setting(
+        None, "Try this file's prompts, one to a line. Others follow only with --vlm."
+    )
+    training_text: bool = setting(True, "Let offline see the policy's training instructions and captions.")
 
 
 def run(options: Options) -> dict[str, Any]:
     """Find wordings under which a frozen policy succeeds."""
+    from ctxrl.backends.envs import benchmark_instructions
     from ctxrl.backends.vlms import load_supervisor
     from ctxrl.cli.wiring import set_up
     from ctxrl.core.evaluation import score
-    from ctxrl.core.prompts.search import pool, search, trials
+    from ctxrl.core.prompts.search import Search, pool
+    from ctxrl.core.protocols import WatchingSupervisor, check_prompt
     from ctxrl.datasets.artifact import produce
+    from ctxrl.datasets.prompt_files import read_prompts, write_pool
 
     setup = set_up(options)
-    policy = setup.served_policy("follow a prompt")
-    supervisor = load_supervisor(options.vlm, policy.instructions if options.training_text else ())
+    policy, names = setup.served_policy("follow a prompt"), [task.name for task in setup.tasks]
+    given = read_prompts(options.prompts, names) if options.prompts else {}
+    if options.prompts and not any(given.values()):
+        raise UsageError(f"{options.prompts} holds no prompts; write one to a line")
+    for prompt in {prompt for prompts in given.values() for prompt in prompts}:
+        check_prompt(policy, prompt)
+    vlm = options.vlm or (None if given else "offline")
+    known = (policy.instructions or benchmark_instructions(setup.tasks)) if options.training_text else ()
+    start_supervisor = load_supervisor(vlm, known, options, options.device)
+
+    settings = setup.settings | {"vlm": vlm, "prompts": given}
     with (
-        produce(options.out, "search-prompts", "store", setup.settings, setup.parents, "rounds") as artifact,
+        produce(options.out, "search-prompts", "store", settings, setup.parents, "rounds") as artifact,
         setup.rollouts(artifact) as rollouts,
     ):
-        played = []
+        supervisor, history, played = start_supervisor(artifact.path), [], []
         for task in setup.tasks:
             log.info("searching for %s", task.name)
-            found = search(task, policy, supervisor, rollouts, options, options.seed)
-            if not any(summary.success for summary in found):
-                log.warning("no prompt succeeded in %d episodes; a larger --rounds carries on", len(found))
-            played += found
-        history, totals = trials(played), score(played)
-        return artifact.finish(
-            {
-                "pool": [dataclasses.asdict(trial) for trial in pool(history)],
-                "tried": [dataclasses.asdict(trial) for trial in history],
-                **{key: totals[key] for key in ("env_steps", "episodes", "successes", "errors")},
-            }
-        )
+            search = Search(task, policy, supervisor, rollouts, options, options.seed)
+            tried = search.run(given.get(task.name, ()))
+            if not pool(tried):
+                log.warning(
+                    "no prompt succeeded in %d episodes; a larger --rounds carries on", len(search.played)
+                )
+            history += tried
+            played += search.played
+        write_pool(artifact.path, names, pool(history))
+        totals = score(played)
+        results = {
+            "pool": [dataclasses.asdict(trial) for trial in pool(history)],
+            "tried": [dataclasses.asdict(trial) for trial in history],
+            **{key: totals[key] for key in ("env_steps", "episodes", "successes", "errors")},
+        }
+        if isinstance(supervisor, WatchingSupervisor):
+            results["vlm"] = supervisor.usage()
+            log.info("%(calls)d VLM calls: %(input_tokens)d tokens in, %(output_tokens)d out", results["vlm"])
+        return artifact.finish(results)

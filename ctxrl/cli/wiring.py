@@ -11,7 +11,7 @@ from ctxrl.backends.policies import load_policy, policy_artifact
 from ctxrl.backends.workers.local import LocalWorkers
 from ctxrl.cli.options import RolloutOptions
 from ctxrl.core.errors import UsageError
-from ctxrl.core.protocols import Demonstrator, Policy, Task, View
+from ctxrl.core.protocols import Demonstrator, Policy, Task, View, check_prompt
 from ctxrl.core.rollout import Rollouts
 from ctxrl.datasets import lineage
 from ctxrl.datasets.artifact import Artifact
@@ -100,6 +100,9 @@ def set_up(options: RolloutOptions, source: Artifact | None = None) -> Setup:
     if not tasks:
         raise UsageError("no task: give --task, such as libero_goal/0; 'ctxrl tasks' lists them")
     policy = load_policy(spec, tasks, options.device)
+
+    for task in tasks:
+        check_prompt(policy, getattr(options, "prompt", None) or task.instruction)
 
     needs = View() if isinstance(policy, Demonstrator) else policy.view
     view = View(options.obs or needs.obs, options.image_size or needs.image_size)

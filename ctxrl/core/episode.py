@@ -23,11 +23,13 @@ class Plan:
     run_seed: int
     prompt: str
     evaluation: bool = False
+    layout: int | None = None  # Lets episodes share a start, to compare prompts. By default, the index.
 
     @property
     def seed(self) -> int:
         # Fixtures are placed by this seed, so evaluation must not share it with training.
-        return derive_seed(self.run_seed, self.task.name, self.index, self.evaluation)
+        layout = self.index if self.layout is None else self.layout
+        return derive_seed(self.run_seed, self.task.name, layout, self.evaluation)
 
     @property
     def official_start(self) -> int | None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import NormalDist
 from typing import Any
 
@@ -83,3 +83,16 @@ def tally(summaries: Sequence[Summary]) -> dict[str, Any]:
         "errors": scored["errors"],
         "tasks": sorted({summary.task for summary in summaries}),
     }
+
+
+def tier(base_rate: float) -> str:
+    """PDE's grouping of tasks, by the base policy's success."""
+    return "hard" if base_rate < 0.1 else "medium" if base_rate < 0.8 else "easy"
+
+
+def score_by_tier(summaries: Sequence[Summary], base_rates: Mapping[str, float]) -> dict[str, Any]:
+    tiers = {}
+    for name in ("hard", "medium", "easy"):
+        if group := [summary for summary in summaries if tier(base_rates[summary.task]) == name]:
+            tiers[name] = score(group) | {"tasks": list(dict.fromkeys(summary.task for summary in group))}
+    return tiers

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ctxrl.core.errors import UsageError
+from ctxrl.core.errors import UsageError, nearest
+
+LONGEST_TEXT = 1_000_000
 
 
 def _sync(path: Path) -> None:
@@ -33,9 +35,31 @@ def atomic(path: Path) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_text(path: Path, text: str) -> None:
     with atomic(path) as temporary:
-        temporary.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+        temporary.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def read_text(path: Path) -> str:
+    """A file that a person wrote."""
+    try:
+        with path.expanduser().open(encoding="utf-8-sig") as file:
+            text = file.read(LONGEST_TEXT + 1)
+    except OSError as error:
+        nearby = [
+            str(found) for found in path.parent.glob("*") if found.is_file() and found.suffix == path.suffix
+        ]
+        hint = f"; the nearest is {nearest(str(path), nearby)}" if nearby and not path.exists() else ""
+        raise UsageError(f"cannot read {path}: {error.strerror}{hint}") from error
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+    if len(text) > LONGEST_TEXT:
+        raise UsageError(f"{path} is over the limit of {LONGEST_TEXT:,} characters")
+    return text
 
 
 def read_json(path: Path) -> Any:

@@ -2,17 +2,20 @@
 
 import logging
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 
 from ctxrl.core.episode import Episode, Plan, Summary, derive_seed
 from ctxrl.core.errors import CtxrlError
 from ctxrl.core.evaluation import score
+from ctxrl.core.flow import StochasticPolicy
 from ctxrl.core.learners.cloning import Examples, clone
+from ctxrl.core.learners.ppo import Ppo
 from ctxrl.core.learners.residual_sac import ResidualSac
 from ctxrl.core.progress import progress
 from ctxrl.core.protocols import CloneablePolicy, Policy, Task
@@ -21,9 +24,25 @@ from ctxrl.core.rewards.svm import Discriminator, SvmReward
 from ctxrl.core.rollout import Rollouts
 from ctxrl.core.settings import FinetuneSettings
 from ctxrl.core.tensors import Snapshot
-from ctxrl.core.threads import one_thread
 
 log = logging.getLogger(__name__)
+
+OPENING_EPISODES = 10
+
+
+class Learner(Protocol):
+    optimizers: dict[str, torch.optim.Optimizer]
+    statistics: dict[str, torch.Tensor]  # What a snapshot needs besides the optimisers' parameters.
+
+    def prompt(self, task: Task, rng: np.random.Generator) -> str: ...
+
+    def policy(self, exploring: bool) -> Policy: ...
+
+    def remember(self, episode: Episode, own: bool, pending: bool = True) -> None:
+        """`own` means that this learner played it, and `pending` that it has not been learned from yet."""
+
+    def learn(self, generator: torch.Generator) -> dict[str, Any]:
+        """Returns what is worth logging with the round."""
 
 
 @dataclass(frozen=True)
@@ -33,13 +52,19 @@ class Inheritance:
     episodes: Sequence[Episode] = ()  # Of the tasks being learned, under any prompt.
     rehearsal: Sequence[Episode] = ()  # What the policy must not forget.
     discriminator: Discriminator | None = None
+    pools: Mapping[str, Sequence[str]] = field(default_factory=dict)  # By task, best first.
+
+    def worth_cloning(self, summary: Summary) -> bool:
+        """Successes are, unless the user has struck their prompt from the pool."""
+        wanted = [summary.original_prompt, *self.pools.get(summary.task, [summary.prompt])]
+        return summary.success and summary.prompt in wanted
 
 
 def clone_successes(
     policy: Policy, inherited: Inheritance, settings: FinetuneSettings, seed: int, directory: Path
 ) -> int:
     """Transfer earlier successes to the original prompt. Returns how many were cloned."""
-    successes = [episode for episode in inherited.episodes if episode.summary.success]
+    successes = [episode for episode in inherited.episodes if inherited.worth_cloning(episode.summary)]
     if settings.algo != "auto" or not successes:
         return 0
     if not isinstance(policy, CloneablePolicy):
@@ -70,42 +95,39 @@ class Finetuning:
             return self.base, self._results(OutcomeReward())
         with progress("steps", self.settings.steps) as update:
             # The first round is the base policy's own: it anchors the curve and sets the normalisation.
-            opening = self._play(self.base, max(self.settings.round_episodes, len(self.tasks)))
+            size = max(min(self.settings.round_episodes, OPENING_EPISODES), len(self.tasks))
+            opening = self._play(self.base, self._plans(size))
             if not opening:
                 raise CtxrlError(f"every episode of the first round ended in error: {self.played[-1].error}")
             known = [*self.inherited.episodes, *opening]
             reward = self._reward(known)
-            learner = ResidualSac(self.base, reward, known, self.settings, self.seed)
+            learner = self._learner(reward, known)
+            path = self.directory / "learner.safetensors"
             snapshot = Snapshot(
-                self.directory / "learner.safetensors",
-                learner.optimizers | reward.optimizers,
-                learner.statistics | reward.statistics,
+                path, learner.optimizers | reward.optimizers, learner.statistics | reward.statistics
             )
-            decisions = sum(learner.remember(episode, own=False) for episode in known)
-            if saved_curve := snapshot.load():
-                for point in saved_curve[1:]:
-                    for episode in self._read(self._stored_round(point["episodes"] + point["errors"])):
-                        learner.remember(episode, own=True)
-                self.curve = saved_curve
 
-            def learn(episodes: int, decisions: int) -> None:
+            def learn(episodes: Sequence[Episode], own: bool) -> None:
+                for episode in episodes:
+                    learner.remember(episode, own)
                 generator = torch.Generator().manual_seed(derive_seed(self.seed, "round", len(self.curve)))
-                with one_thread():
-                    reward.learn(episodes, generator)
-                    learner.learn(decisions, generator)
+                reward.learn(len(episodes), generator)
+                self.curve[-1] |= learner.learn(generator)
                 snapshot.save(self.curve)
 
-            if not saved_curve:
-                learn(len(known), decisions)
+            if path.exists():
+                self._resume(learner, known, snapshot)
+            else:
+                learn(known, own=False)
             while True:
-                latest = self.curve[-1]
-                update(
-                    latest["env_steps"], f"({latest['successes']} of the last {latest['episodes']} succeeded)"
-                )
-                if latest["env_steps"] >= self.settings.steps:
+                update(self.curve[-1]["env_steps"], _describe(self.curve[-1]))
+                if not (size := self._round_size()):
                     return learner.policy(exploring=False), self._results(reward)
-                new = self._play(learner.policy(exploring=True), self._round_size())
-                learn(len(new), sum(learner.remember(episode, own=True) for episode in new))
+                plans = [
+                    replace(plan, prompt=learner.prompt(plan.task, plan.rng(-1)))
+                    for plan in self._plans(size)
+                ]
+                learn(self._play(learner.policy(exploring=True), plans), own=True)
 
     def _reward(self, known: Sequence[Episode]) -> Reward:
         if self.settings.reward == "outcome":
@@ -113,11 +135,31 @@ class Finetuning:
         discriminator = self.inherited.discriminator or Discriminator.untrained(known, self.seed)
         return SvmReward(discriminator, self.settings.svm_weight, self.settings.svm_clip)
 
+    def _learner(self, reward: Reward, known: Sequence[Episode]) -> Learner:
+        if self.settings.algo == "ppo":
+            assert isinstance(self.base, StochasticPolicy)
+            return Ppo(self.base, reward, self.tasks, self.inherited.pools, self.settings)
+        return ResidualSac(self.base, reward, known, self.settings, self.seed)
+
+    def _resume(self, learner: Learner, known: Sequence[Episode], snapshot: Snapshot) -> None:
+        """The weights come from the snapshot, and replay from the store."""
+        for episode in known:
+            learner.remember(episode, own=False, pending=False)
+        self.curve = snapshot.load() or []
+        for plan in self._plans(self.curve[-1]["played"] - len(self.played)):
+            if not (summary := self.rollouts.store.find(plan.task.name, plan.index)):
+                raise CtxrlError(f"cannot resume: episode {plan.index} is missing from {self.directory}")
+            self.played.append(summary)
+            if summary.labelled:
+                learner.remember(self.rollouts.store.read(summary), own=True, pending=False)
+
     def _round_size(self) -> int:
         """A whole round, or as few episodes as should use up the budget."""
+        if len(self.curve) > (self.settings.iterations or math.inf):
+            return 0
         spent = self.curve[-1]["env_steps"]
         needed = math.ceil((self.settings.steps - spent) * len(self.played) / spent)
-        return min(self.settings.round_episodes, needed)
+        return max(0, min(self.settings.round_episodes, needed))
 
     def _plans(self, count: int) -> list[Plan]:
         # Numbering goes on from the inherited episodes, whose layouts are not worth seeing twice.
@@ -128,21 +170,16 @@ class Finetuning:
             plans.append(Plan(self.tasks[place], first + turn, self.seed, self.tasks[place].instruction))
         return plans
 
-    def _play(self, policy: Policy, count: int) -> list[Episode]:
-        summaries = self.rollouts.run(self._plans(count), policy)
+    def _play(self, policy: Policy, plans: Sequence[Plan]) -> list[Episode]:
+        summaries = self.rollouts.run(plans, policy)
         self.played += summaries
-        self.curve.append(score(summaries) | {"env_steps": sum(summary.steps for summary in self.played)})
-        return self._read(summaries)
-
-    def _stored_round(self, count: int) -> list[Summary]:
-        found = [self.rollouts.store.find(plan.task.name, plan.index) for plan in self._plans(count)]
-        summaries = [summary for summary in found if summary]
-        if len(summaries) < count:
-            raise CtxrlError(f"cannot resume: episodes are missing from {self.directory}")
-        self.played += summaries
-        return summaries
-
-    def _read(self, summaries: Sequence[Summary]) -> list[Episode]:
+        original = score([summary for summary in summaries if summary.prompt == summary.original_prompt])
+        pooled = score([summary for summary in summaries if summary.prompt != summary.original_prompt])
+        self.curve.append(
+            original
+            | {"env_steps": sum(summary.steps for summary in self.played), "played": len(self.played)}
+            | ({"pool_success_rate": pooled["success_rate"]} if pooled["episodes"] else {})
+        )
         images = self.base.view.obs == "pixels"
         return [self.rollouts.store.read(summary, images) for summary in summaries if summary.labelled]
 
@@ -156,3 +193,10 @@ class Finetuning:
             "discriminator_updates": int(reward.statistics.get("discriminator.updates", 0)),
             "curve": self.curve,
         }
+
+
+def _describe(point: dict[str, Any]) -> str:
+    note = f"{point['successes']} of the last {point['episodes']} succeeded"
+    if "pool_success_rate" in point:
+        note += f"; pool {point['pool_success_rate']:.0%}, log-ratio offset {point['log_ratio_offset']:.1f}"
+    return f"({note})"

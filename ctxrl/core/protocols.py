@@ -138,8 +138,30 @@ class Trial:
     prompt: str
     successes: int
     episodes: int
+    summary: str = ""  # What a supervisor saw the robot do.
+
+
+@dataclass(frozen=True)
+class Clip:
+    frames: np.ndarray  # [frames, height, width, 3], upright, from the first state to the last.
+    success: bool
 
 
 class Supervisor(Protocol):
     def propose(self, task: Task, history: Sequence[Trial], count: int) -> list[str]:
         """Up to `count` prompts that are not in `history`."""
+
+
+@runtime_checkable
+class WatchingSupervisor(Supervisor, Protocol):
+    def summarise(self, task: Task, prompt: str, clips: Sequence[Clip]) -> str:
+        """One sentence. Called from another thread, while rollouts go on."""
+
+    def usage(self) -> dict[str, int]:
+        """Calls and tokens so far."""
+
+
+def check_prompt(policy: object, prompt: str) -> None:
+    """Raise UsageError if the policy has a limit on prompts, and this one is past it."""
+    if check := getattr(policy, "check_prompt", None):
+        check(prompt)

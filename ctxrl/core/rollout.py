@@ -40,13 +40,14 @@ class Rollouts:
         plans: Sequence[Plan],
         policy: Policy | Demonstrator,
         on_episode: Callable[[Summary], None] = lambda summary: None,
+        retry_stored_errors: bool = True,
     ) -> list[Summary]:
         """The summaries of `plans`, in their order."""
         done: dict[tuple[str, int], Summary] = {}
         queues: dict[str, deque[Plan]] = {}
         for plan in plans:
             stored = self.store.find(plan.task.name, plan.index)
-            if stored and stored.outcome != "error":
+            if stored and not (stored.outcome == "error" and retry_stored_errors):
                 done[stored.task, stored.index] = stored
                 on_episode(stored)
             else:

@@ -59,6 +59,9 @@ class ToyEnv:
     def state(self):
         return np.array([self.clock, *self.position])
 
+    def render(self, state):
+        return np.full((16, 16, 3), state[0], np.uint8)
+
     def close(self):
         pass
 

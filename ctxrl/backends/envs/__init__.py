@@ -21,3 +21,9 @@ def resolve_tasks(specs: Iterable[str]) -> list[Task]:
 
 def make_env(task: Task, view: View) -> Env:
     return _backend(task.name).make(task, view)
+
+
+def benchmark_instructions(tasks: Iterable[Task]) -> list[str]:
+    """What a checkpoint for these tasks was probably trained on, when it does not say."""
+    backends = dict.fromkeys(_backend(task.name) for task in tasks)
+    return [text for backend in backends for text in getattr(backend, "instructions", list)()]

@@ -1,18 +1,38 @@
 """Prompt proposers by the name that `--vlm` gives."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from ctxrl.backends.plugins import find_plugin
 from ctxrl.backends.vlms.offline import OfflineProposer
+from ctxrl.backends.vlms.supervisor import ChatModel, VlmSupervisor
 from ctxrl.core.errors import unknown
 from ctxrl.core.protocols import Supervisor
+from ctxrl.core.settings import VlmSettings
 
 
-def load_supervisor(spec: str, instructions: Sequence[str]) -> Supervisor:
-    """`instructions` are those that the policy was trained on."""
+def load_supervisor(
+    spec: str | None, instructions: Sequence[str], settings: VlmSettings, device: str
+) -> Callable[[Path], Supervisor | None]:
+    """Check the spec now, and return what starts the supervisor once its run has a folder."""
+    if spec is None:
+        return lambda directory: None
     if spec == "offline":
-        return OfflineProposer(instructions)
-    name, _, argument = spec.partition(":")
-    if plugin := find_plugin("vlms", name):
-        return plugin(argument)
-    raise unknown("vlm", spec, ["offline"])
+        return lambda directory: OfflineProposer(instructions)
+    model = _chat_model(spec, settings, device)
+    return lambda directory: VlmSupervisor(model, directory / "vlm", settings.vlm_images)
+
+
+def _chat_model(spec: str, settings: VlmSettings, device: str) -> ChatModel:
+    family, _, name = spec.partition(":")
+    if family == "openai" and name:
+        from ctxrl.backends.vlms.openai_chat import OpenAiChat
+
+        return OpenAiChat(name, settings)
+    if family == "hf" and name:
+        from ctxrl.backends.vlms.local_chat import LocalChat
+
+        return LocalChat(name, settings, device)
+    if plugin := find_plugin("vlms", family):
+        return plugin(name, settings)
+    raise unknown("vlm", spec, ["offline", f"openai:{name or 'MODEL'}", f"hf:{name or 'MODEL'}"])

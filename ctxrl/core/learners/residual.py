@@ -11,7 +11,7 @@ from torch import nn
 from ctxrl.core.features import Normaliser, Situation
 from ctxrl.core.files import write_json
 from ctxrl.core.learners.sac import Actor
-from ctxrl.core.protocols import Arrays, CloneablePolicy, CloningBatch, Policy
+from ctxrl.core.protocols import Arrays, CloneablePolicy, CloningBatch, Policy, check_prompt
 from ctxrl.core.tensors import fingerprint, load_tensors, restore, save_tensors
 
 WEIGHTS = "residual.safetensors"
@@ -60,6 +60,9 @@ class ResidualPolicy:
         offset = self.residual(obs, prompts, base_action, noise)
         actions = np.clip(decided["actions"] + offset[:, None], -1, 1)
         return decided | {"actions": actions, "base_action": base_action, "residual": offset}
+
+    def check_prompt(self, prompt: str) -> None:
+        check_prompt(self.base, prompt)
 
     def save(self, directory: Path) -> None:
         self.base.save(directory / "base")

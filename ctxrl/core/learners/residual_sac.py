@@ -1,6 +1,7 @@
 """Residual RL: SAC over the offsets that are added to a base policy's chunks."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,10 +10,11 @@ from ctxrl.core.episode import Episode, derive_seed
 from ctxrl.core.features import Situation
 from ctxrl.core.learners.residual import Residual, ResidualPolicy
 from ctxrl.core.learners.sac import Sac, Transitions
-from ctxrl.core.protocols import Policy
+from ctxrl.core.protocols import Policy, Task
 from ctxrl.core.rewards.outcome import Reward
 from ctxrl.core.rows import Rows
 from ctxrl.core.settings import FinetuneSettings
+from ctxrl.core.threads import one_thread
 
 BATCH = 256
 CRITIC_UPDATES_PER_ACTOR_UPDATE = 2
@@ -31,7 +33,7 @@ class ResidualSac:
         )
         self._residual.action_normaliser.fit(np.concatenate([episode.actions for episode in samples]))
         self._sac = Sac(self._residual.actor, self._residual.state_size, settings.discount)
-        self._replay = Rows()
+        self._replay, self._pending_decisions = Rows(), 0
         self.optimizers = self._sac.optimizers
         self.statistics = {
             **dict(self._residual.named_buffers("residual")),
@@ -41,8 +43,10 @@ class ResidualSac:
     def policy(self, exploring: bool) -> Policy:
         return ResidualPolicy(self._base, self._residual, exploring)
 
-    def remember(self, episode: Episode, own: bool) -> int:
-        """Add an episode to replay, and count its decisions. `own` means that this learner played it."""
+    def prompt(self, task: Task, rng: np.random.Generator) -> str:
+        return task.instruction
+
+    def remember(self, episode: Episode, own: bool, pending: bool = True) -> None:
         reward_rows = self._reward.file(episode)
         if own:
             rows = np.searchsorted(episode.obs_steps, episode.decisions["steps"])
@@ -62,7 +66,7 @@ class ResidualSac:
             continues=continues[kept],
             reward_rows=reward_rows[rows][kept],
         )
-        return len(rows)
+        self._pending_decisions += pending * len(rows)
 
     def _as_if_own(self, episode: Episode) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Read another policy's episode as the offsets that would have led this base through it."""
@@ -79,10 +83,11 @@ class ResidualSac:
             [np.random.default_rng([episode.summary.seed, row]) for row in rows],
         )["actions"]
 
-    def learn(self, new_decisions: int, generator: torch.Generator) -> None:
-        for update in range(
-            round(self._settings.updates_per_decision * new_decisions) if self._replay else 0
-        ):
+    @one_thread()
+    def learn(self, generator: torch.Generator) -> dict[str, Any]:
+        updates = round(self._settings.updates_per_decision * self._pending_decisions) if self._replay else 0
+        self._pending_decisions = 0
+        for update in range(updates):
             sampled = self._replay.sample(BATCH, generator)
             # r = r_out + bonus, with r_out = −1 until success: a bonus of at most 1 never pays for stalling.
             reward = self._reward.bonus(sampled.pop("reward_rows")) - sampled["continues"]
@@ -90,3 +95,4 @@ class ResidualSac:
             self._sac.update_critics(batch, generator)
             if update % CRITIC_UPDATES_PER_ACTOR_UPDATE == 0:
                 self._sac.update_actor(batch, generator)
+        return {}

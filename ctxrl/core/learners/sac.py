@@ -17,7 +17,7 @@ ACTOR_RATE = 3e-4
 TARGET_RATE = 0.01
 FIRST_LOG_DEVIATION = -1.0
 FIRST_TEMPERATURE = 0.05
-RESTRAINT = 0.3  # Weight of ‖action‖². Without it the actor chases a young critic's noise to its bounds.
+RESTRAINT = 0.5  # Weight of ‖action‖². Without it the actor chases a young critic's noise to its bounds.
 
 
 @dataclass(frozen=True)

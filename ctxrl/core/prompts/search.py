@@ -1,66 +1,160 @@
 """PDE's discovery stage (arXiv 2607.08837): try prompts on a frozen policy, and pool those that succeed."""
 
 import logging
+import math
+from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
 
+import numpy as np
+
+from ctxrl.core.background import in_background
 from ctxrl.core.episode import Plan, Summary
+from ctxrl.core.errors import UsageError
+from ctxrl.core.jobs import Film, run_films
 from ctxrl.core.progress import progress
-from ctxrl.core.protocols import Policy, Supervisor, Task, Trial
+from ctxrl.core.protocols import Clip, Policy, Supervisor, Task, Trial, WatchingSupervisor, check_prompt
 from ctxrl.core.rollout import Rollouts
 from ctxrl.core.settings import SearchSettings
 
 log = logging.getLogger(__name__)
 
-GOOD_RATE = 0.5  # With a prompt this good, more of its successes are cheaper than looking for a better one.
-LEADER_SHARE = 3  # The best prompt so far gets the rollouts of this many new ones.
+ROLLOUTS = {"halving": 2, "paper": 10}
+ENOUGH = {"halving": 20, "paper": math.inf}
+GOOD_RATE = 0.7  # With a prompt this good, more of its successes are cheaper than looking for a better one.
+FRAMES = 8
 
 
-def search(
-    task: Task,
-    policy: Policy,
-    supervisor: Supervisor,
-    rollouts: Rollouts,
-    settings: SearchSettings,
-    seed: int,
-) -> list[Summary]:
-    """Every episode of one task's search. A repeated search finds its earlier episodes in the store."""
-    played: list[Summary] = []
-    with progress("successes", settings.enough) as update:
-
-        def play(prompts: list[str]) -> None:
-            repeated = [prompt for prompt in prompts for _ in range(settings.rollouts)]
-            plans = [Plan(task, index, seed, prompt) for index, prompt in enumerate(repeated, len(played))]
-            played.extend(rollouts.run(plans, policy))
-            for trial in trials(played):
-                if trial.prompt in prompts:
-                    log.info("%3d/%-3d %s", trial.successes, trial.episodes, trial.prompt)
-            update(sum(summary.success for summary in played), f"({len(played)} episodes)")
-
-        play([task.instruction])
-        for _ in range(settings.rounds):
-            history = trials(played)
-            if sum(trial.successes for trial in history) >= settings.enough:
-                break
-            leader = pool(history)[:1]
-            settled = any(trial.successes >= GOOD_RATE * trial.episodes for trial in leader)
-            prompts = [] if settled else supervisor.propose(task, history, settings.candidates)
-            prompts += [trial.prompt for trial in leader] * LEADER_SHARE
-            if not prompts:
-                break
-            play(prompts)
-    return played
+def expected_rate(trial: Trial) -> float:
+    """The posterior mean under Beta(½, 1): most wordings do not work."""
+    return (trial.successes + 0.5) / (trial.episodes + 1.5)
 
 
-def trials(summaries: Sequence[Summary]) -> list[Trial]:
-    """How each prompt has fared, in the order first tried."""
-    outcomes: dict[tuple[str, str], list[bool]] = {}
-    for summary in summaries:
-        if summary.labelled:
-            outcomes.setdefault((summary.task, summary.prompt), []).append(summary.success)
-    return [Trial(task, prompt, sum(found), len(found)) for (task, prompt), found in outcomes.items()]
+def ranked(history: Sequence[Trial]) -> list[Trial]:
+    return sorted(history, key=expected_rate, reverse=True)
 
 
 def pool(history: Sequence[Trial]) -> list[Trial]:
-    """The prompts with any success, best posterior mean first."""
-    admitted = [trial for trial in history if trial.successes > 0]
-    return sorted(admitted, key=lambda trial: -(trial.successes + 1) / (trial.episodes + 2))
+    """The prompts with any success, best first."""
+    return [trial for trial in ranked(history) if trial.successes > 0]
+
+
+@dataclass
+class Search:
+    """One task's search. Run again, it finds its episodes in the store and so pays for none twice."""
+
+    task: Task
+    policy: Policy
+    supervisor: Supervisor | None
+    rollouts: Rollouts
+    settings: SearchSettings
+    seed: int
+    played: list[Summary] = field(default_factory=list)
+    _summaries: dict[str, Future[str]] = field(default_factory=dict)
+
+    def run(self, given: Sequence[str] = ()) -> list[Trial]:
+        """Every prompt tried, in order. `given` makes up the first round."""
+        settings = self.settings
+        rollouts = settings.rollouts or ROLLOUTS[settings.preset]
+        self._meet([self.task.instruction], rollouts)
+        given = [prompt for prompt in given if prompt != self.task.instruction]
+        with progress("rounds", settings.rounds) as update:
+            for number in range(settings.rounds):
+                if self._good_enough() and not given:
+                    break
+                prompts, given = given or self._propose(), []
+                if settings.preset == "halving" and (prompts or pool(self._counts())):
+                    self._halve(prompts, rollouts)
+                elif prompts:
+                    for prompt in prompts:  # One at a time, so that each summary overlaps the next rollouts.
+                        self._meet([prompt], rollouts)
+                else:
+                    break
+                successes = sum(summary.success for summary in self.played)
+                update(number + 1, f"({successes} successes in {len(self.played)} episodes)")
+        return self._history()
+
+    def _halve(self, prompts: Sequence[str], rollouts: int) -> None:
+        """Successive halving. Earlier rounds' prompts compete too, so an unlucky start is not final."""
+        self._meet(prompts, rollouts)
+        for width, episodes in ((math.ceil(self.settings.candidates / 2), rollouts), (1, 2 * rollouts)):
+            if not self._good_enough():
+                self._play([trial.prompt for trial in ranked(self._counts())[:width]], episodes)
+
+    def _good_enough(self) -> bool:
+        if self.settings.min_pool and len(pool(self._counts())) >= self.settings.min_pool:
+            return True
+        enough = self.settings.enough or (
+            math.inf if self.settings.min_pool else ENOUGH[self.settings.preset]
+        )
+        return sum(summary.success for summary in self.played) >= enough
+
+    def _propose(self) -> list[str]:
+        settled = any(expected_rate(trial) >= GOOD_RATE for trial in self._counts())
+        if not self.supervisor or (
+            settled and self.settings.preset == "halving" and not self.settings.min_pool
+        ):
+            return []
+        usable = []
+        for prompt in self.supervisor.propose(self.task, self._history(), self.settings.candidates):
+            try:
+                check_prompt(self.policy, prompt)
+                usable.append(prompt)
+            except UsageError as error:
+                log.warning("skipping a proposal: %s", error)
+        return usable
+
+    def _meet(self, prompts: Sequence[str], episodes: int) -> None:
+        """Try prompts for the first time, and have the supervisor say what each did."""
+        summaries = self._play(prompts, episodes)
+        if isinstance(self.supervisor, WatchingSupervisor):
+            for prompt in prompts:
+                if clips := self._film([summary for summary in summaries if summary.prompt == prompt]):
+                    self._summaries[prompt] = in_background(
+                        self.supervisor.summarise, self.task, prompt, clips
+                    )
+
+    def _play(self, prompts: Sequence[str], episodes: int) -> list[Summary]:
+        # Every prompt's k-th episode has the same start, so that differences come from the words.
+        earlier = Counter(summary.prompt for summary in self.played)
+        starts = [(prompt, earlier[prompt] + number) for prompt in prompts for number in range(episodes)]
+        plans = [
+            Plan(self.task, index, self.seed, prompt, layout=layout)
+            for index, (prompt, layout) in enumerate(starts, len(self.played))
+        ]
+        # Later choices rest on these outcomes, so even an error must stay as it is on resuming.
+        summaries = self.rollouts.run(plans, self.policy, retry_stored_errors=False)
+        self.played += summaries
+        for trial in self._counts():
+            if trial.prompt in prompts:
+                log.info("%3d/%-3d %s", trial.successes, trial.episodes, trial.prompt)
+        return summaries
+
+    def _film(self, summaries: Sequence[Summary]) -> list[Clip]:
+        """One episode of each outcome, rendered from its stored states."""
+        chosen = list(
+            {summary.success: summary for summary in reversed(summaries) if summary.labelled}.values()
+        )
+        films = []
+        for summary in chosen:
+            moments = np.linspace(0, summary.steps - 1, FRAMES).round().astype(int)
+            films.append(
+                Film(
+                    self.task, self.rollouts.view, summary, self.rollouts.store.read(summary).states[moments]
+                )
+            )
+        clips = run_films(films, self.rollouts.workers)
+        return [Clip(frames, summary.success) for frames, summary in zip(clips, chosen, strict=True)]
+
+    def _counts(self) -> list[Trial]:
+        outcomes: dict[str, list[bool]] = {}
+        for summary in self.played:
+            if summary.labelled:
+                outcomes.setdefault(summary.prompt, []).append(summary.success)
+        return [Trial(self.task.name, prompt, sum(found), len(found)) for prompt, found in outcomes.items()]
+
+    def _history(self) -> list[Trial]:
+        """The counts with their summaries, once those have arrived."""
+        sentences = {prompt: summary.result() for prompt, summary in self._summaries.items()}
+        return [replace(trial, summary=sentences.get(trial.prompt, "")) for trial in self._counts()]

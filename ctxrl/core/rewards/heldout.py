@@ -13,7 +13,6 @@ from ctxrl.core.errors import UsageError
 from ctxrl.core.progress import progress
 from ctxrl.core.rewards.svm import Discriminator, SvmReward
 from ctxrl.core.settings import DiscriminatorSettings
-from ctxrl.core.threads import one_thread
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +41,7 @@ def train_discriminator(
     reward, generator = SvmReward(discriminator), torch.Generator().manual_seed(seed)
     for episode in training:
         reward.file(episode)
-    with progress("discriminator", settings.updates) as update, one_thread():
+    with progress("discriminator", settings.updates) as update:
         for done in range(0, settings.updates, UPDATES_PER_REPORT):
             reward.fit(min(UPDATES_PER_REPORT, settings.updates - done), generator)
             update(int(discriminator.updates), "")

@@ -17,6 +17,7 @@ from ctxrl.core.episode import Episode, derive_seed
 from ctxrl.core.features import Situation, mlp
 from ctxrl.core.rows import Rows
 from ctxrl.core.tensors import load_tensors, restore, save_tensors
+from ctxrl.core.threads import one_thread
 
 WEIGHTS = "discriminator.safetensors"
 WIDTH = 128
@@ -78,6 +79,7 @@ class SvmReward:
     def learn(self, new_episodes: int, generator: torch.Generator) -> None:
         self.fit(UPDATES_PER_EPISODE * new_episodes, generator)
 
+    @one_thread()
     def fit(self, updates: int, generator: torch.Generator) -> None:
         tasks = [classes for classes in self._visits.values() if all(classes)]
         if not tasks:

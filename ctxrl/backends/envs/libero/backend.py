@@ -1,11 +1,11 @@
 """LIBERO's entry in the table of environment backends."""
 
-from ctxrl.backends.envs.libero.catalog import installed_suites as suites
 from ctxrl.backends.envs.libero.catalog import resolve
+from ctxrl.backends.envs.libero.catalog import standard_instructions as instructions
 from ctxrl.backends.envs.libero.libraries import import_simulator
 from ctxrl.core.protocols import Env, Task, View
 
-__all__ = ["make", "resolve", "suites"]
+__all__ = ["instructions", "make", "resolve"]
 
 
 def make(task: Task, view: View) -> Env:

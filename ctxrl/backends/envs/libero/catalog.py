@@ -138,3 +138,7 @@ def _describe(task_name: str) -> Task:
         nouns=tuple(dict.fromkeys(things)),
         parts=tuple((head, part) for head in dict.fromkeys(heads) for part in _PARTS.get(head, ())),
     )
+
+
+def standard_instructions() -> list[str]:
+    return sorted({task.language for suite in (*_STANDARD, "libero_90") for task in _suite(suite).tasks})

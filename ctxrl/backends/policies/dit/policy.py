@@ -14,7 +14,7 @@ from ctxrl.backends.policies.dit.text import TextEncoder
 from ctxrl.core import flow
 from ctxrl.core.episode import Episode
 from ctxrl.core.errors import UsageError
-from ctxrl.core.features import state_sizes, state_vectors
+from ctxrl.core.features import mlp, state_sizes, state_vectors
 from ctxrl.core.files import write_json
 from ctxrl.core.protocols import Arrays, CloningBatch, View
 from ctxrl.core.tensors import fingerprint, load_tensors, restore, save_tensors
@@ -107,14 +107,46 @@ class DitPolicy:
         return f"dit-{fingerprint(self.network)}"
 
     def act(self, obs: Arrays, prompts: Sequence[str], rngs: Sequence[np.random.Generator]) -> Arrays:
-        noise = np.stack([rng.standard_normal(self.noise_shape, np.float32) for rng in rngs])
+        noise = flow.draw_noise(rngs, self.noise_shape)
         return {"actions": self.decode(obs, prompts, noise), "noise": noise}
 
     @torch.no_grad()
     def decode(self, obs: Arrays, prompts: Sequence[str], noise: np.ndarray) -> np.ndarray:
-        velocity = self._velocity(self._state(obs), prompts)
-        scores = flow.integrate(velocity, self._tensor(noise), self.shape.denoising_steps)
-        return self.network.action_normaliser.invert(scores).clamp(-1, 1).cpu().numpy()
+        velocity = self._velocity(self._context(self._state(obs), prompts))
+        return self._actions(flow.integrate(velocity, self._tensor(noise), self.shape.denoising_steps))
+
+    @torch.no_grad()
+    def explore(
+        self, obs: Arrays, prompts: Sequence[str], rngs: Sequence[np.random.Generator], noise_level: float
+    ) -> Arrays:
+        sde, context = self._sde(noise_level), self._context(self._state(obs), prompts)
+        drawn = sde.draw(rngs, self.noise_shape)
+        scores, record = sde.sample(self._velocity(context), **self._on_device(drawn))
+        record["value"] = self._value_head(context).squeeze(-1)
+        kept = {key: values.cpu().numpy() for key, values in record.items()}
+        return {"actions": self._actions(scores), "noise": drawn["noise"], **kept}
+
+    def log_probs(
+        self, obs: Arrays, prompt_sets: Sequence[Sequence[str]], decisions: Arrays, noise_level: float
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        sde, state = self._sde(noise_level), self._state(obs)
+        transition = self._on_device({key: decisions[key] for key in flow.TRANSITION})
+        contexts = [self._context(state, prompts) for prompts in prompt_sets]
+        log_probs = torch.stack([sde.log_prob(self._velocity(context), transition) for context in contexts])
+        return log_probs, self._value_head(contexts[0].detach()).squeeze(-1)
+
+    def value_parameters(self) -> list[torch.nn.Parameter]:
+        return list(self._value_head.parameters())
+
+    @functools.cached_property
+    def _value_head(self) -> torch.nn.Module:
+        """PPO's alone: it lives in a run's snapshot, not in the policy's checkpoint."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            head = mlp(2 * self.shape.width, self.shape.context_width, 1)
+        for parameter in head[-1].parameters():
+            torch.nn.init.zeros_(parameter)
+        return head.to(self._device)
 
     def cloning_loss(self, batch: CloningBatch, generator: torch.Generator) -> torch.Tensor:
         state = self._state(batch.obs)
@@ -123,7 +155,10 @@ class DitPolicy:
         state = torch.where(swapped.to(self._device), state[donors], state)
         state = state + STATE_NOISE * torch.randn(state.shape, generator=generator).to(self._device)
         actions = self.network.action_normaliser(self._tensor(batch.actions))
-        return flow.matching_loss(self._velocity(state, batch.prompts), actions, generator)
+        return flow.matching_loss(self._velocity(self._context(state, batch.prompts)), actions, generator)
+
+    def check_prompt(self, prompt: str) -> None:
+        self._text([prompt])
 
     def trainable_parameters(self) -> list[torch.nn.Parameter]:
         return list(self.network.parameters())
@@ -131,8 +166,19 @@ class DitPolicy:
     def learn_instructions(self, prompts: Sequence[str]) -> None:
         self.instructions = sorted({*self.instructions, *prompts})
 
-    def _velocity(self, state: torch.Tensor, prompts: Sequence[str]) -> flow.Velocity:
-        context = self.network.context(state, TEXT_GAIN * self._text(prompts).to(self._device))
+    def _sde(self, noise_level: float) -> flow.Sde:
+        return flow.Sde(self.shape.denoising_steps, noise_level, (self.horizon, self.interface.action_size))
+
+    def _actions(self, scores: torch.Tensor) -> np.ndarray:
+        return self.network.action_normaliser.invert(scores).clamp(-1, 1).cpu().numpy()
+
+    def _on_device(self, arrays: Arrays) -> dict[str, torch.Tensor]:
+        return {key: torch.as_tensor(values, device=self._device) for key, values in arrays.items()}
+
+    def _context(self, state: torch.Tensor, prompts: Sequence[str]) -> torch.Tensor:
+        return self.network.context(state, TEXT_GAIN * self._text(prompts).to(self._device))
+
+    def _velocity(self, context: torch.Tensor) -> flow.Velocity:
         return functools.partial(self.network.velocity, context)
 
     def _state(self, obs: Arrays) -> torch.Tensor:

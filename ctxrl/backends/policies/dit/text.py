@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ctxrl.backends.hub import loading
 from ctxrl.core.errors import UsageError
 
 
@@ -35,15 +36,7 @@ class TextEncoder:
 
 @functools.cache
 def _load(model: str) -> tuple[Any, Any]:
-    import huggingface_hub
-    import transformers
-
-    for library in (transformers, huggingface_hub):
-        library.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    try:
+    with loading(f"the text encoder {model!r}") as transformers:
         return transformers.AutoTokenizer.from_pretrained(model), transformers.AutoModel.from_pretrained(
             model
         )
-    except (OSError, ValueError) as error:
-        raise UsageError(f"cannot load the text encoder {model!r}: {str(error).splitlines()[0]}") from error

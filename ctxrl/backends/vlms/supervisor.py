@@ -1,0 +1,116 @@
+"""A VLM as PDE's supervisor: it describes each prompt's rollouts, then proposes from those sentences."""
+
+import hashlib
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from ctxrl.backends.vlms import templates
+from ctxrl.backends.vlms.replies import BadReplyError, clean_proposals, clean_summary, extract
+from ctxrl.core.errors import CtxrlError
+from ctxrl.core.files import read_json, write_json
+from ctxrl.core.protocols import Clip, Task, Trial
+
+ATTEMPTS = 4
+CALLS_AT_ONCE = 4
+TILES_PER_ROW = 4
+USAGE = ("calls", "input_tokens", "output_tokens")
+ANSWERS: dict[str, dict[str, Any]] = {
+    "summary": {"type": "string"},
+    "new_prompts": {"type": "array", "items": {"type": "string"}},
+}
+
+
+@dataclass(frozen=True)
+class Question:
+    role: str
+    text: str
+    images: Sequence[np.ndarray]
+    key: str  # The answer is a JSON object with this one key,
+    schema: dict[str, Any]  # whose value has this schema.
+    attempt: int  # Counted across runs, so that a model that decodes greedily knows to vary.
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    cut_off: bool
+    input_tokens: int
+    output_tokens: int
+
+
+class TooManyImagesError(CtxrlError):
+    """The server limits the images in a request."""
+
+
+class ChatModel(Protocol):
+    name: str
+
+    def ask(self, question: Question) -> Reply: ...
+
+
+def tile(frames: np.ndarray) -> np.ndarray:
+    """Frames [n, height, width, 3] as one image, row by row."""
+    padded = np.concatenate([frames, np.zeros_like(frames[: -len(frames) % TILES_PER_ROW])])
+    return np.vstack([np.hstack(list(row)) for row in np.split(padded, len(padded) // TILES_PER_ROW)])
+
+
+class VlmSupervisor:
+    """Each question has a file in `directory`, with its cost and its answer, so that none is asked twice."""
+
+    def __init__(self, model: ChatModel, directory: Path, most_images: int) -> None:
+        self._model, self._directory, self._most_images = model, directory, most_images
+        self._turns = threading.Semaphore(CALLS_AT_ONCE)
+
+    def summarise(self, task: Task, prompt: str, clips: Sequence[Clip]) -> str:
+        text = templates.summary_question(task, prompt, clips)
+        frames = np.concatenate([clip.frames for clip in clips])
+        if len(frames) <= self._most_images:
+            try:
+                return self._answer(task, text, list(frames), "summary", clean_summary)
+            except TooManyImagesError:
+                self._most_images = 1
+        return self._answer(task, text, [tile(frames)], "summary", clean_summary)
+
+    def propose(self, task: Task, history: Sequence[Trial], count: int) -> list[str]:
+        text, tried = templates.proposal_question(task, history, count), [trial.prompt for trial in history]
+        return self._answer(task, text, [], "new_prompts", lambda value: clean_proposals(value, tried, count))
+
+    def usage(self) -> dict[str, int]:
+        records = [read_json(path) for path in self._directory.glob("*.json")]
+        return {name: sum(record[name] for record in records) for name in USAGE}
+
+    def _answer(
+        self, task: Task, text: str, images: list[np.ndarray], key: str, clean: Callable[[Any], Any]
+    ) -> Any:
+        path = self._directory / f"{hashlib.sha256(f'{task.name} {text}'.encode()).hexdigest()[:20]}.json"
+        record: dict[str, Any] = (
+            read_json(path) if path.exists() else {"question": text, **dict.fromkeys(USAGE, 0)}
+        )
+        fault = ""
+        for _ in range(ATTEMPTS):
+            if "answer" in record:
+                break
+            asked = text + (fault and templates.correction(fault))
+            with self._turns:
+                reply = self._model.ask(
+                    Question(templates.ROLE, asked, images, key, ANSWERS[key], record["calls"])
+                )
+            for name, spent in zip(USAGE, (1, reply.input_tokens, reply.output_tokens), strict=True):
+                record[name] += spent
+            try:
+                record["answer"] = clean(extract(reply.text, key))
+            except BadReplyError as error:
+                fault = "it was cut off" if reply.cut_off else str(error) if reply.text else "it was empty"
+            write_json(path, record | {"last_reply": reply.text[-2000:]})
+        if "answer" not in record:
+            advice = "; raise --vlm-tokens" if reply.cut_off else ""
+            raise CtxrlError(
+                f"{self._model.name} gave no usable reply in {ATTEMPTS} tries: {fault}{advice}. "
+                f"The rollouts are kept: repeat the command with --out {self._directory.parent}"
+            )
+        return record["answer"]
