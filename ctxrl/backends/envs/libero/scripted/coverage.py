@@ -4,11 +4,12 @@ from ctxrl.backends.envs.libero.catalog import Predicate, Problem
 
 # By the last word of a category, so that LIBERO-PRO's recoloured objects count too.
 HELD_BY_RIM = {"bowl", "mug"}
-FLAT = {"butter", "cheese", "pudding"}
-PINCHED = FLAT | {"bottle", "dressing", "juice", "ketchup", "milk", "sauce", "soup"}
+PINCHED = {"bottle", "butter", "cheese", "dressing", "juice", "ketchup", "milk", "pudding", "sauce", "soup"}
 SURFACES = {"bowl", "cabinet", "plate", "shelf", "stove", "table"}
 CONTAINERS = {"basket", "cabinet", "microwave", "tray"}
-FITTING = {"cabinet": FLAT | {"bowl"}, "microwave": {"mug"}}
+FITTING = {"cabinet": {"bowl", "butter"}, "microwave": {"mug"}}
+# The start regions that these two scripts work from.
+PLATE_START, MUG_START = "plate_region", "white_yellow_mug_init_region"
 OPERATED = {
     "open": {"cabinet", "microwave"},
     "close": {"cabinet", "microwave"},
@@ -44,6 +45,14 @@ def obstacle(problem: Problem) -> str | None:
     return None
 
 
+def _enlarged(problem: Problem, name: str) -> bool:
+    return noun(problem, name).startswith("bigger")
+
+
+def _starts_in(problem: Problem, thing: str, region: str) -> bool:
+    return any(fact[:2] == ("on", thing) and fact[2].endswith(region) for fact in problem.initial)
+
+
 def _operating(problem: Problem, goal: Predicate) -> str | None:
     verb, name = goal[:2]
     if kind(problem, name) not in OPERATED.get(verb, ()):
@@ -57,15 +66,17 @@ def _placing(problem: Problem, goal: Predicate) -> str | None:
     relation, thing, target = goal
     what, where = kind(problem, thing), kind(problem, target)
     if (what, where) == ("plate", "table"):
-        return None
-    if what not in HELD_BY_RIM | PINCHED:
+        return None if _starts_in(problem, thing, PLATE_START) else "push the plate from where it starts"
+    if what not in HELD_BY_RIM | PINCHED or (what in PINCHED and _enlarged(problem, thing)):
         return f"grasp the {noun(problem, thing)}"
     if where not in (SURFACES if relation == "on" else CONTAINERS):
         return f"put anything {relation} the {noun(problem, target)}"
-    if where == "bowl" and noun(problem, target).startswith("bigger"):
+    if where == "bowl" and _enlarged(problem, target):
         return f"work beside the {noun(problem, target)} without tipping it"
     if relation == "in" and where in FITTING and what not in FITTING[where]:
         return f"fit the {noun(problem, thing)} in the {noun(problem, target)}"
+    if where == "microwave" and not _starts_in(problem, thing, MUG_START):
+        return f"take the {noun(problem, thing)} to the microwave from where it starts"
     opened = {owner(problem, fact[1]) for fact in problem.initial if fact[0] == "open"}
     if relation == "in" and where in FITTING and owner(problem, target) not in opened:
         return f"fill a {noun(problem, target)} that starts shut"
