@@ -9,7 +9,7 @@ SURFACES = {"bowl", "cabinet", "plate", "shelf", "stove", "table"}
 CONTAINERS = {"basket", "cabinet", "microwave", "tray"}
 FITTING = {"cabinet": {"bowl", "butter"}, "microwave": {"mug"}}
 # The start regions that these two scripts work from.
-PLATE_START, MUG_START = "plate_region", "white_yellow_mug_init_region"
+PLATE_START, MICROWAVE_START = "plate_region", "microwave_init_region"
 OPERATED = {
     "open": {"cabinet", "microwave"},
     "close": {"cabinet", "microwave"},
@@ -75,8 +75,10 @@ def _placing(problem: Problem, goal: Predicate) -> str | None:
         return f"work beside the {noun(problem, target)} without tipping it"
     if relation == "in" and where in FITTING and what not in FITTING[where]:
         return f"fit the {noun(problem, thing)} in the {noun(problem, target)}"
-    if where == "microwave" and not _starts_in(problem, thing, MUG_START):
-        return f"take the {noun(problem, thing)} to the microwave from where it starts"
+    if where == "microwave" and not _starts_in(problem, owner(problem, target), MICROWAVE_START):
+        return "load the microwave where it stands"
+    if where == "microwave" and noun(problem, thing) == "porcelain mug":
+        return "load the porcelain mug, whose handle faces the microwave"
     opened = {owner(problem, fact[1]) for fact in problem.initial if fact[0] == "open"}
     if relation == "in" and where in FITTING and owner(problem, target) not in opened:
         return f"fill a {noun(problem, target)} that starts shut"
