@@ -19,7 +19,7 @@ MAY_CHANGE_ON_RESUMING = (
     "vlm_timeout",
     "vlm_tokens",
 )
-MOST_DEFAULT_WORKERS = 16  # Each takes about half a gigabyte.
+MOST_DEFAULT_WORKERS = 16  # Each takes 0.3 GB, or about 2 GB with cameras.
 
 
 def _printable(text: str) -> str:

@@ -1,7 +1,7 @@
 """What a worker does with its environment. `Play` is the one loop that steps a robot."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Protocol
 
@@ -89,9 +89,9 @@ class Film:
     """Render stored states of an episode."""
 
     task: Task
-    view: View
     summary: Summary
     states: np.ndarray
+    view: View = field(default_factory=lambda: View("pixels"))
 
     def run(self, env: Env, ask: Ask) -> np.ndarray:
         env.reset(self.summary.seed, self.summary.official_start)  # Fixture poses are not in the states.

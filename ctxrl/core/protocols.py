@@ -55,7 +55,7 @@ class Env(Protocol):
     def state(self) -> np.ndarray: ...
 
     def render(self, state: np.ndarray) -> np.ndarray:
-        """A frame of a state from the episode that was last reset."""
+        """A frame of a state from the episode that was last reset. Needs a `pixels` view."""
 
     def close(self) -> None: ...
 

@@ -1,5 +1,6 @@
 """A worker's main program: take jobs from the parent, and run them in cached environments."""
 
+import gc
 import logging
 import os
 import sys
@@ -13,7 +14,8 @@ from ctxrl.core.errors import CtxrlError
 from ctxrl.core.jobs import Crash, Request
 from ctxrl.core.protocols import Arrays, Env, Task, View
 
-KEPT_ENVIRONMENTS = 2  # Each takes about half a gigabyte.
+COST = {"state": 1, "pixels": 8}  # In memory, roughly.
+KEPT_COST = 10
 
 
 class _Forward(logging.Handler):
@@ -42,8 +44,9 @@ def work(parent: Connection) -> None:
         key = job.task, job.view
         try:
             env = environments.pop(key, None)
-            if len(environments) == KEPT_ENVIRONMENTS:
+            while sum(COST[view.obs] for _, view in (key, *environments)) > KEPT_COST:
                 environments.pop(next(iter(environments))).close()
+                gc.collect()  # A simulator is full of reference cycles.
             environments[key] = env or make_env(*key)
             parent.send(job.run(environments[key], ask))
         except CtxrlError as error:

@@ -139,11 +139,7 @@ class Search:
         films = []
         for summary in chosen:
             moments = np.linspace(0, summary.steps - 1, FRAMES).round().astype(int)
-            films.append(
-                Film(
-                    self.task, self.rollouts.view, summary, self.rollouts.store.read(summary).states[moments]
-                )
-            )
+            films.append(Film(self.task, summary, self.rollouts.store.read(summary).states[moments]))
         clips = run_films(films, self.rollouts.workers)
         return [Clip(frames, summary.success) for frames, summary in zip(clips, chosen, strict=True)]
 

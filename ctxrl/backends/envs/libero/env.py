@@ -1,5 +1,6 @@
 """One LIBERO task as an `Env`. Import it after `libraries.import_simulator()`."""
 
+import contextlib
 import logging
 from importlib.metadata import version
 
@@ -8,6 +9,7 @@ import numpy as np
 from libero.libero.envs.env_wrapper import ControlEnv
 
 from ctxrl.backends.envs.libero import catalog
+from ctxrl.backends.envs.libero.blind import without_looks
 from ctxrl.backends.envs.libero.camera import Renderer
 from ctxrl.backends.envs.libero.sensors import StateSensor
 from ctxrl.backends.envs.libero.stock import StockStepper
@@ -31,9 +33,10 @@ class LiberoEnv:
         mujoco.set_mju_user_warning(log.debug)  # The default writes MUJOCO_LOG.TXT wherever we run.
         self.task, self._view = task, view
         self.problem = catalog.problem(task.name)
-        self._wrapper = ControlEnv(
-            str(self.problem.path), use_camera_obs=False, has_offscreen_renderer=False, ignore_done=True
-        )
+        with without_looks() if view.obs == "state" else contextlib.nullcontext():
+            self._wrapper = ControlEnv(
+                str(self.problem.path), use_camera_obs=False, has_offscreen_renderer=False, ignore_done=True
+            )
         self.world = self._wrapper.env
         self.stepper = self._fastest_exact_stepper()
         self._renderer: Renderer | None = None
@@ -83,6 +86,7 @@ class LiberoEnv:
         return self._wrapper.get_sim_state()
 
     def render(self, state: np.ndarray) -> np.ndarray:
+        assert self._view.obs == "pixels", "a scene compiled for state has no looks"
         self._wrapper.set_init_state(state)
         return self._frame(CAMERAS[0])
 
