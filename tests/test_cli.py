@@ -49,7 +49,6 @@ def test_a_missing_or_wrong_artifact_is_named():
     ctxrl_json(*TOY, "--episodes", 2, "--out", "successes")
     assert refusal("store", "info", "sucesses").endswith(f"the nearest is {Path('successes').absolute()}")
     assert "is a store" in refusal("eval", "successes")
-    assert "store of failures" in refusal("train-disc", "successes")
     assert "drop --json" in refusal("train-disc", "-", stdin='{"path": "successes"}')
 
 

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from commands import ctxrl_json, refusal
+from commands import ctxrl, ctxrl_json, refusal
 from episodes import make_episode
 
 from ctxrl.core.rewards.heldout import auc, split, train_discriminator
@@ -67,4 +67,6 @@ def test_train_disc_scores_a_real_difference_and_points_to_the_search_without_su
     ctxrl_json(*collect, "toy:5", "--out", "failures")
     ctxrl_json(*collect, "toy:0", "--out", "successes")
     assert "search-prompts" in refusal("train-disc", "failures")
+    one_sided = ctxrl("train-disc", "successes", "--json")
+    assert "untrained" in one_sided.stderr and '"heldout_auc": null' in one_sided.stdout
     assert ctxrl_json("train-disc", "failures", "-", stdin="successes\r\n")["heldout_auc"] > 0.95

@@ -19,12 +19,12 @@ def run(options: Options) -> dict[str, Any]:
 
     stores = open_stores(options.stores)
 
-    from ctxrl.core.rewards.heldout import require_both_outcomes, train_discriminator
+    from ctxrl.core.rewards.heldout import require_successes, train_discriminator
     from ctxrl.datasets.artifact import produce
     from ctxrl.datasets.lineage import training_episodes
 
     episodes = training_episodes(stores)
-    require_both_outcomes(episodes)
+    require_successes(episodes)
     settings = options.recorded(task=list(dict.fromkeys(episode.summary.task for episode in episodes)))
     with produce(
         options.out, "train-disc", "discriminator", settings, {"store": stores}, "updates"

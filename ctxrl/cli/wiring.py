@@ -67,6 +67,7 @@ class Setup:
             task=[task.name for task in self.tasks],
             instruction_source=sorted({task.instruction_source for task in self.tasks}),
             policy=None if self.policy_artifact else self.policy_spec,
+            policy_identity=self.policy.identity,
             obs=self.view.obs,
             image_size=self.view.image_size,
         )
@@ -78,7 +79,7 @@ class Setup:
     def served_policy(self, purpose: str) -> Policy:
         if isinstance(self.policy, Demonstrator):
             raise UsageError(
-                f"the scripted demonstrator cannot {purpose}; clone it first with 'ctxrl pretrain'"
+                f"the scripted demonstrator cannot {purpose}; give --policy one from 'ctxrl pretrain'"
             )
         return self.policy
 

@@ -50,7 +50,7 @@ class PpoSettings(Settings):
     entropy_bonus: float = setting(0.0, "Weight of PPO's entropy term.", ge=0)
     epochs: SmallCount = setting(4, "PPO's passes over each round.")
     ppo_batch: Count = setting(64, "Decisions in each PPO update.")
-    micro_batch: Count | None = setting(None, "Decisions in memory at once: by default 32 with cameras.")
+    micro_batch: Count | None = setting(None, "Decisions in memory at once. By default, the policy says.")
     ppo_rate: float | None = setting(
         None, "Learning rate. By default, a tenth of the policy's cloning rate.", gt=0
     )

@@ -20,7 +20,7 @@ CLIP = 0.2
 DUAL_CLIP = 3.0
 VALUE_CLIP = 0.2
 LARGEST_LOG_RATIO = 20.0  # Far past every clip, and short of overflow.
-MICRO_BATCH = {"state": 1024, "pixels": 32}
+MICRO_BATCH = 1024  # Unless the policy states its `update_rows`.
 
 
 def advantages(rewards: np.ndarray, values: np.ndarray, discount: float, trace: float) -> np.ndarray:
@@ -78,6 +78,7 @@ class Ppo:
         self._policy, self._reward, self._settings = policy, reward, settings
         self._tasks, self._curriculum = tasks, Curriculum(tasks, pools, settings)
         self._noise_level = settings.noise_level * settings.temperature
+        self._micro_batch: int = settings.micro_batch or getattr(policy, "update_rows", MICRO_BATCH)
         self._pending: list[tuple[Episode, torch.Tensor]] = []
         rate = settings.ppo_rate or getattr(policy, "cloning_rate", 5e-5) / 10
         self.optimizers: dict[str, torch.optim.Optimizer] = {
@@ -146,7 +147,7 @@ class Ppo:
     def _starting_offset(self, experience: Experience) -> float | None:
         """The mean log-ratio on pool episodes before any update. In ordinary PPO it would be zero."""
         columns = experience.columns
-        pooled = np.flatnonzero(columns["sent"] != columns["original"])[: MICRO_BATCH[self._policy.view.obs]]
+        pooled = np.flatnonzero(columns["sent"] != columns["original"])[: self._micro_batch]
         if not len(pooled):
             return None
         sent, original, _ = self._log_probs(experience, pooled)
@@ -156,7 +157,7 @@ class Ppo:
 
     def _update(self, experience: Experience, rows: np.ndarray) -> None:
         pooled = (experience.columns["sent"] != experience.columns["original"])[rows]
-        limit = self._settings.micro_batch or MICRO_BATCH[self._policy.view.obs]
+        limit = self._micro_batch
         for group in (rows[pooled], rows[~pooled]):  # Apart, because the second needs only one pass.
             for start in range(0, len(group), limit):
                 (self.losses(experience, group[start : start + limit]).sum() / len(rows)).backward()

@@ -19,17 +19,11 @@ log = logging.getLogger(__name__)
 UPDATES_PER_REPORT = 50
 
 
-def require_both_outcomes(episodes: Sequence[Episode]) -> None:
-    succeeded = {episode.summary.task for episode in episodes if episode.summary.success}
-    failed = {episode.summary.task for episode in episodes if not episode.summary.success}
-    if not succeeded:
+def require_successes(episodes: Sequence[Episode]) -> None:
+    if not any(episode.summary.success for episode in episodes):
         raise UsageError(
             f"no successes among {len(episodes)} episodes, so there is nothing to match; "
             "find some with 'ctxrl search-prompts'"
-        )
-    if not succeeded & failed:
-        raise UsageError(
-            "no task has both successes and failures; add a store of failures from 'ctxrl collect'"
         )
 
 
@@ -52,7 +46,9 @@ def train_discriminator(
         scored = discriminator(discriminator.inputs(episode)).tolist()
         logits[episode.summary.task][episode.summary.success].extend(scored)
     areas = [auc(np.array(low), np.array(high)) for low, high in logits.values() if low and high]
-    if not areas:
+    if not discriminator.updates:  # A good policy's pipeline should not break for want of a failure.
+        log.warning("no task has both successes and failures: the discriminator is untrained until one fails")
+    elif not areas:
         log.warning("no held-out score: that takes two successes and two failures of one task")
     return discriminator, {
         "heldout_auc": float(np.mean(areas)) if areas else None,

@@ -1,0 +1,34 @@
+from pathlib import Path
+
+import pytest
+
+from ctxrl.backends.envs import resolve_tasks
+from ctxrl.cli import evaluate, finetune, search_prompts
+from ctxrl.cli.parsing import parse
+
+RECIPES = sorted((Path(__file__).parents[1] / "recipes" / "pde").glob("*.toml"))
+
+
+def test_the_recipes_cover_the_microwave_and_all_of_libero_pro():
+    specs = [parse(evaluate.Options, {}, recipe, "eval").task[0] for recipe in RECIPES]
+    assert len(resolve_tasks(specs)) == 1 + 120
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.stem)
+def test_a_recipe_is_pde_as_published(recipe):
+    search = parse(search_prompts.Options, {}, recipe, "search-prompts")
+    training = parse(finetune.Options, {}, recipe, "finetune")
+    assert (search.preset, search.rounds, search.candidates) == ("paper", 10, 5)
+    assert (training.algo, training.reward, training.guard, training.backprop) == (
+        "ppo",
+        "outcome",
+        "none",
+        "mixed",
+    )
+    assert (training.alpha_min, training.ema_weight, training.consolidation, training.epochs) == (
+        0.05,
+        0.3,
+        0.5,
+        4,
+    )
+    assert parse(evaluate.Options, {}, recipe, "eval").episodes == 240
