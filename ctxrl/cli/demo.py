@@ -1,4 +1,93 @@
+import json
+import logging
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
 from ctxrl.cli.options import RunOptions
+from ctxrl.cli.output import score_cells, table
+from ctxrl.core.errors import CtxrlError
+
+log = logging.getLogger(__name__)
+
+TARGET = "libero_90/KITCHEN_SCENE6_close_the_microwave"
+PRETRAINING = (  # The scene's two other tasks.
+    "libero_90/KITCHEN_SCENE6_put_the_yellow_and_white_mug_to_the_front_of_the_white_mug",
+    "libero_10/KITCHEN_SCENE6_put_the_yellow_and_white_mug_in_the_microwave_and_close_it",
+)
+DEMONSTRATIONS = 30
+STEPS = 4000
 
 
-def run(options: RunOptions) -> dict: ...
+def run(options: RunOptions) -> dict[str, Any]:
+    """Teach a small policy to close the microwave, start to finish."""
+    from ctxrl.backends.envs import resolve_tasks
+    from ctxrl.cli.demo_page import write_page
+    from ctxrl.datasets.artifact import produce
+
+    resolve_tasks([TARGET])
+    with produce(options.out, "demo", "demo", options.recorded(task=[TARGET]), {}) as artifact:
+
+        def stage(name: str, *arguments: object) -> dict[str, Any]:
+            return _run_command(options, *arguments, "--out", folder / name)
+
+        folder = (
+            artifact.path.relative_to(Path.cwd())
+            if artifact.path.is_relative_to(Path.cwd())
+            else artifact.path
+        )
+        tasks = [word for task in PRETRAINING for word in ("--task", task)]
+        stage("demonstrations", "collect", *tasks, "--policy", "scripted", "--episodes", DEMONSTRATIONS)
+        base = stage("base", "pretrain", folder / "demonstrations", "--labels", "captions")
+        before = stage("before", "eval", folder / "base", "--task", TARGET)
+        search = stage("search", "search-prompts", "--task", TARGET, "--policy", folder / "base")
+        stage("discriminator", "train-disc", folder / "search")
+        finetuned = stage("finetuned", "finetune", folder / "discriminator", "--steps", STEPS)
+        after = stage("after", "eval", folder / "finetuned")
+
+        page = write_page(
+            artifact.path / "report.html", before, search, finetuned, after, options.worker_count()
+        )
+        rows = [["before", *score_cells(before)], ["after", *score_cells(after)]]
+        for line in [
+            "",
+            TARGET,
+            *table([["", "success", "episodes", "95% interval"], *rows]),
+            "",
+            f"Open {page}",
+        ]:
+            log.info("%s", line)
+        artifact.finish({"before": before["success_rate"], "after": after["success_rate"]})
+        return {
+            "path": str(artifact.path),
+            "task": TARGET,
+            "base_policy": base["path"],
+            "policy": finetuned["path"],
+            "before": before,
+            "after": after,
+            "report": str(page),
+        }
+
+
+def _run_command(options: RunOptions, *arguments: object) -> dict[str, Any]:
+    """Print a command and run it, exactly as a user could."""
+    words = [str(argument) for argument in arguments]
+    for name, value in options.model_dump(
+        include={"seed", "device", "workers"}, exclude_defaults=True
+    ).items():
+        words += [f"--{name}", str(value)]
+    log.info("")
+    log.info("$ ctxrl %s", shlex.join(words))
+    command = [sys.executable, "-P", "-m", "ctxrl", *words, "--json"]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as process:
+        try:
+            output, _ = process.communicate()
+        finally:
+            process.terminate()
+    if process.returncode:
+        error = CtxrlError(f"the demo stopped at {words[0]}")
+        error.exit_status = max(process.returncode, 1)
+        raise error
+    return json.loads(output)
