@@ -9,7 +9,19 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from ctxrl.cli import collect, demo, evaluate, finetune, pretrain, search_prompts, store, tasks, train_disc
+from ctxrl.cli import (
+    collect,
+    demo,
+    evaluate,
+    export,
+    finetune,
+    pretrain,
+    search_prompts,
+    serve,
+    store,
+    tasks,
+    train_disc,
+)
 from ctxrl.cli.output import StderrHandler, path_only
 from ctxrl.cli.parsing import as_command
 from ctxrl.core.errors import CtxrlError
@@ -25,8 +37,10 @@ for _name, _module in {
     "train-disc": train_disc,
     "finetune": finetune,
     "eval": evaluate,
+    "export": export,
 }.items():
     app.command(_name)(as_command(_module.run, path_only))
+app.command("serve")(serve.command())
 app.command("tasks")(as_command(tasks.run, tasks.show))
 _store = typer.Typer(help="Look into episode stores.", rich_markup_mode=None)
 _store.command("info")(as_command(store.info, store.show))

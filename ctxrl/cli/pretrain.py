@@ -31,7 +31,7 @@ def run(options: Options) -> dict[str, Any]:
     spec = options.policy and one_input(options.policy)
 
     from ctxrl.backends.devices import choose_device
-    from ctxrl.backends.policies import SAVED_IN, load_policy, policy_artifact
+    from ctxrl.backends.policies import SAVED_IN, canonical_spec, load_policy, policy_artifact
     from ctxrl.backends.policies.dit.network import PRESETS
     from ctxrl.backends.policies.dit.policy import DitPolicy
     from ctxrl.core.learners.cloning import Examples, clone
@@ -52,7 +52,7 @@ def run(options: Options) -> dict[str, Any]:
             "the stores hold no successful episodes to clone; try 'ctxrl collect --policy scripted'"
         )
     settings = options.recorded(
-        policy=None if parent else spec,
+        policy=canonical_spec(spec) if spec and not parent else None,
         task=list(dict.fromkeys(episode.summary.task for episode in episodes)),
     )
     if not isinstance(policy, CloneablePolicy):

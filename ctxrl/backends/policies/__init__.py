@@ -12,12 +12,26 @@ from ctxrl.datasets.artifact import Artifact
 
 SAVED_IN = "policy"  # The folder, within an artifact.
 BUILT_IN = ("scripted", "random")
+PI0_FAMILY, REMOTE = ("pi05:", "pi0:"), "openpi://"
+
+
+def canonical_spec(spec: str) -> str:
+    """`spec` in a form that names the same policy from any directory."""
+    if not spec.startswith(PI0_FAMILY):
+        return spec
+    from ctxrl.backends.policies.pi05.options import canonical, parse
+
+    return canonical(*parse(spec))
 
 
 def policy_artifact(spec: str) -> Artifact | None:
     """The artifact that `spec` names, or None if it names a built-in policy or a plugin's."""
-    if spec in BUILT_IN or (":" in spec and find_plugin("policies", spec.partition(":")[0])):
+    if spec in BUILT_IN or spec.startswith((*PI0_FAMILY, REMOTE)):
         return None
+    if ":" in spec and find_plugin("policies", spec.partition(":")[0]):
+        return None
+    if not Path(spec).exists() and (":" in spec or "?" in spec):
+        raise UsageError(f"unknown policy {spec!r}; give a folder, pi05:PATH_OR_HUB_ID or openpi://HOST:PORT")
     if spec.isalpha() and not Path(spec).exists():
         choices = [*BUILT_IN, *(found.parent.name for found in Path().glob("*/manifest.json"))]
         raise UsageError(
@@ -35,6 +49,12 @@ def load_policy(spec: str, tasks: Sequence[Task], device: str) -> Policy | Demon
         policy = RandomPolicy(tasks[0].action_size)
     elif artifact := policy_artifact(spec):
         policy = load_saved(artifact.path / SAVED_IN, device)
+    elif spec.startswith(PI0_FAMILY):
+        policy = _pi05(spec, device)
+    elif spec.startswith(REMOTE):
+        from ctxrl.backends.policies.openpi.client import connect_policy
+
+        policy = connect_policy(spec)
     else:
         family, _, argument = spec.partition(":")
         policy = find_plugin("policies", family).from_spec(argument, device)  # type: ignore[union-attr]
@@ -58,6 +78,12 @@ def load_saved(directory: Path, device: str) -> Policy:
             from ctxrl.backends.policies.dit.policy import DitPolicy
 
             return DitPolicy.load(directory, choose_device(device))
+        case "pi05":
+            return _pi05(directory, device)
+        case "openpi":
+            from ctxrl.backends.policies.openpi.client import connect_policy
+
+            return connect_policy(description["spec"], description["identity"])
         case "residual":
             from ctxrl.core.learners.residual import load_residual
 
@@ -66,6 +92,18 @@ def load_saved(directory: Path, device: str) -> Policy:
             if plugin := find_plugin("policies", family):
                 return plugin.load(directory, device)
             raise UsageError(f"{directory} holds a {family!r} policy, which no installed package provides")
+
+
+def _pi05(source: str | Path, device: str) -> Policy:
+    """From a spec, or from a saved policy's directory."""
+    from ctxrl.backends.devices import choose_device
+    from ctxrl.backends.policies.pi05.checkpoint import Checkpoint
+    from ctxrl.backends.policies.pi05.policy import Pi05Policy
+
+    chosen = choose_device(device)
+    return Pi05Policy(
+        Checkpoint.load(source) if isinstance(source, Path) else Checkpoint.open(source), chosen
+    )
 
 
 def _demonstrator(tasks: Sequence[Task]) -> Demonstrator:

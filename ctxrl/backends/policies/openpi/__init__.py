@@ -1,0 +1,1 @@
+"""openpi's websocket protocol: a client, a server, and the observations that they exchange."""

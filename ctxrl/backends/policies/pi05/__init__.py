@@ -1,0 +1,1 @@
+"""Pi0.5 and Pi0, on the models in `transformers`."""

@@ -1,0 +1,163 @@
+"""Running the network on any number of rows, in bounded memory and with no work done twice."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from ctxrl.backends.policies.openpi.libero import ACTION_SIZE, STATE_SIZE, fit
+from ctxrl.backends.policies.pi05.cache import PrefixCache
+from ctxrl.backends.policies.pi05.network import Network, Prefix
+from ctxrl.backends.policies.pi05.recipe import Recipe
+from ctxrl.backends.policies.pi05.replay import BATCH_BUCKETS, LENGTH_BUCKETS, Replayer, bucket
+from ctxrl.backends.policies.pi05.text import Tokens
+from ctxrl.core import flow
+from ctxrl.core.features import mlp
+from ctxrl.core.protocols import Arrays
+from ctxrl.core.tensors import Tensors
+
+PASS_ROWS = BATCH_BUCKETS[-1]
+PREFIX_ROWS = 32  # A prefix's activations take about 60 MB a row.
+FULL_TRAINING_ROWS = 32
+VALUE_WIDTHS = (1024, 512, 256)
+
+Row = TypeVar("Row")
+
+
+class Engine:
+    def __init__(self, network: Network, recipe: Recipe, cache_bytes: int, tuned: bool) -> None:
+        self.network, self._recipe, self._tuned = network, recipe, tuned
+        self.cache, self.replayer = PrefixCache(cache_bytes), Replayer(network.device)
+        self.value_head = _value_head(network.width).to(network.device)
+
+    @property
+    def update_rows(self) -> int:
+        return PASS_ROWS if self.network.prefix_is_frozen else FULL_TRAINING_ROWS
+
+    def unfreeze(self, weights: Tensors, everything: bool) -> None:
+        self.network.unfreeze(weights, everything)
+        self.replayer = Replayer(self.network.device)  # The old graphs read the old tensors.
+
+    def sde(self, noise_level: float) -> flow.Sde:
+        return flow.Sde(self._recipe.steps, noise_level, (self._recipe.replan, ACTION_SIZE))
+
+    @torch.no_grad()
+    def sample(
+        self, frames: np.ndarray, tokens: Sequence[Tokens], arrays: Arrays, noise_level: float | None = None
+    ) -> Tensors:
+        """`arrays` holds `state` and `noise`, and with a noise level the rest of what the SDE draws."""
+        self.cache.clear()  # A rollout means that the last update is over.
+
+        def denoise(inputs: Tensors) -> Tensors:
+            return self._denoise(inputs, noise_level)
+
+        results = []
+        for rows in _runs(range(len(frames)), PASS_ROWS):
+            filled = self._filled(rows)
+            inputs = {name: self.tensor(values[filled]) for name, values in arrays.items()}
+            inputs |= {"pixels": self._pixels(frames[filled]), **self._text([tokens[row] for row in filled])}
+            outputs = self.replayer(noise_level, denoise, inputs) if self._tuned else denoise(inputs)
+            results.append({name: values[: len(rows)] for name, values in outputs.items()})
+        return {name: torch.cat([result[name] for result in results]) for name in results[0]}
+
+    def velocities(
+        self,
+        frames: np.ndarray,
+        token_sets: Sequence[Sequence[Tokens]],
+        state: Tensor,
+        x: Tensor,
+        time: Tensor,
+        any_time: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        """With gradients: the velocity [sets, batch, horizon, action], and the value under the first set."""
+
+        def one_pass(rows: Sequence[int]) -> tuple[Tensor, Tensor]:
+            filled, expert = self._filled(rows), self.network.expert()
+            prefixes = self._prefixes(
+                frames[filled], [[tokens[row] for row in filled] for tokens in token_sets]
+            )
+            found = [
+                self.network.velocity(expert, prefix, state[filled], any_time)(x[filled], time[filled])
+                for prefix in prefixes
+            ]
+            return torch.stack(found)[:, : len(rows)], self._value(prefixes[0], state[filled])[: len(rows)]
+
+        runs = _runs(range(len(frames)), self.update_rows)
+        if len(runs) == 1:
+            return one_pass(runs[0])
+        # Holding every pass until the backward one would take memory without bound, so each is run again.
+        found, values = zip(*(checkpoint(one_pass, rows, use_reentrant=False) for rows in runs), strict=True)
+        return torch.cat(found, dim=1), torch.cat(values)
+
+    def tensor(self, values: np.ndarray) -> Tensor:
+        dtype = torch.float32 if values.dtype.kind == "f" else torch.long
+        return torch.tensor(values, dtype=dtype, device=self.network.device)
+
+    def _denoise(self, inputs: Tensors, noise_level: float | None) -> Tensors:
+        network, noise = self.network, inputs["noise"]
+        parts = zip(
+            *(inputs[name].split(PREFIX_ROWS) for name in ("pixels", "tokens", "lengths")), strict=True
+        )
+        prefix = Prefix.join([network.read(network.see(pixels), *text) for pixels, *text in parts])
+        velocity = network.velocity(network.expert(), prefix, inputs["state"])
+        if noise_level is None:
+            return {"actions": flow.integrate(velocity, noise, network.steps)}
+        actions, record = self.sde(noise_level).sample(velocity, noise, inputs["step"], inputs["kick"])
+        return {"actions": actions, "value": self._value(prefix, inputs["state"]), **record}
+
+    def _prefixes(self, frames: np.ndarray, token_sets: Sequence[Sequence[Tokens]]) -> list[Prefix]:
+        """One for each set of prompts. The cameras are seen once for them all."""
+        network = self.network
+        if not network.prefix_is_frozen:
+            seen = network.see(self._pixels(frames))
+            return [network.read(seen, **self._text(tokens)) for tokens in token_sets]
+        looks = [hashlib.sha256(row.tobytes()).digest() for row in frames]
+        key_sets = [list(zip(looks, tokens, strict=True)) for tokens in token_sets]
+        known = {key: held for keys in key_sets for key in keys if (held := self.cache.get(key))}
+        unseen = {key[0]: row for keys in key_sets for row, key in enumerate(keys) if key not in known}
+        for rows in _runs(list(unseen.values()), PREFIX_ROWS):
+            with torch.no_grad():
+                seen = network.see(self._pixels(frames[self._filled(rows)]))
+            places = {looks[row]: place for place, row in enumerate(rows)}
+            for keys in key_sets:  # Set by set, so that short prompts are not padded to long ones.
+                missing = list(dict.fromkeys(key for key in keys if key[0] in places and key not in known))
+                for run in _runs(missing, PREFIX_ROWS):
+                    filled = self._filled(run)
+                    with torch.no_grad():
+                        text = self._text([tokens for _, tokens in filled])
+                        prefix = network.read(seen[[places[look] for look, _ in filled]], **text)
+                    for row, key in enumerate(run):  # Copied, or a row would keep its whole batch alive.
+                        known[key] = Prefix(*(part[row : row + 1].clone() for part in prefix))
+                        self.cache.offer(key, known[key])
+        return [Prefix.join([known[key] for key in keys]) for keys in key_sets]
+
+    def _value(self, prefix: Prefix, state: Tensor) -> Tensor:
+        return self.value_head(torch.cat([prefix.summary, state], dim=1))[:, 0]
+
+    def _pixels(self, frames: np.ndarray) -> Tensor:
+        on_device = torch.from_numpy(frames).to(self.network.device)
+        return fit(on_device, self.network.image_size, self._recipe.mirror, self._recipe.resize == "pil")
+
+    def _text(self, rows: Sequence[Tokens]) -> Tensors:
+        lengths = [len(tokens) for tokens in rows]
+        longest = bucket(max(lengths), LENGTH_BUCKETS if self._tuned else ())
+        padded = [tokens + (0,) * (longest - len(tokens)) for tokens in rows]
+        return {"tokens": self.tensor(np.array(padded)), "lengths": self.tensor(np.array(lengths))}
+
+    def _filled(self, rows: Sequence[Row]) -> list[Row]:
+        """The last row again, until the batch is a bucket's size."""
+        return [*rows, *[rows[-1]] * (bucket(len(rows), BATCH_BUCKETS if self._tuned else ()) - len(rows))]
+
+
+def _runs(rows: Sequence[Row], size: int) -> list[Sequence[Row]]:
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+def _value_head(width: int) -> nn.Module:
+    with torch.random.fork_rng(devices=[]):  # The same start in every process, so that a run can resume.
+        torch.default_generator.manual_seed(0)
+        return mlp(width + STATE_SIZE, *(min(size, width) for size in VALUE_WIDTHS), 1)

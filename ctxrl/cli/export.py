@@ -1,0 +1,42 @@
+import logging
+from pathlib import Path
+from typing import Annotated, Any
+
+from ctxrl.cli.options import POSITIONAL, Text
+from ctxrl.core.errors import UsageError
+from ctxrl.core.settings import Settings, setting
+
+log = logging.getLogger(__name__)
+
+
+class Options(Settings):
+    policy: Annotated[Text | None, POSITIONAL] = setting(
+        None, "A Pi0.5 or Pi0 policy's folder, or pi05:PATH. - reads a path from standard input."
+    )
+    out: Path | None = setting(None, "A new folder for the checkpoint.")
+
+
+def run(options: Options) -> dict[str, Any]:
+    """Write a Pi0.5 or Pi0 policy as a whole checkpoint that openpi loads."""
+    from ctxrl.cli.wiring import one_input
+
+    if not options.policy or not options.out:
+        raise UsageError("name a policy and a new folder: ctxrl export POLICY --out DIR")
+    spec, out = one_input(options.policy), options.out.expanduser().resolve()
+
+    from ctxrl.backends.policies import PI0_FAMILY, SAVED_IN, policy_artifact
+    from ctxrl.backends.policies.pi05.checkpoint import Checkpoint
+    from ctxrl.core.files import read_json
+
+    artifact = policy_artifact(spec)
+    if spec.startswith(PI0_FAMILY):
+        checkpoint = Checkpoint.open(spec)
+    elif artifact and read_json(artifact.path / SAVED_IN / "policy.json")["family"] == "pi05":
+        checkpoint = Checkpoint.load(artifact.path / SAVED_IN)
+    else:
+        raise UsageError(
+            f"{spec} is not Pi0.5's or Pi0's weights alone, so openpi cannot run it; use 'ctxrl serve'"
+        )
+    settings = checkpoint.export(out)
+    log.info("run it in openpi with %s", ", ".join(f"{name}={value}" for name, value in settings.items()))
+    return {"path": str(out), "openpi": settings}

@@ -1,0 +1,76 @@
+import functools
+import logging
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import StringConstraints
+
+from ctxrl.cli.options import POLICY_HELP, POSITIONAL, RunOptions, Text
+from ctxrl.cli.parsing import as_command
+from ctxrl.core.errors import UsageError
+from ctxrl.core.settings import Settings, setting
+
+log = logging.getLogger(__name__)
+
+SHARED = RunOptions.model_fields
+
+
+class Options(Settings):
+    policy: Annotated[Text | None, POSITIONAL] = setting(None, POLICY_HELP)
+    host: Annotated[Text, StringConstraints(max_length=253)] = setting("127.0.0.1", "Address to listen on.")
+    port: int = setting(8000, "Port to listen on. 0 takes any free one.", ge=0, le=65535)
+    max_batch: int = setting(64, "Most requests in one pass of the policy.", ge=1, le=1024)
+    max_message_mb: float = setting(8, "Largest request, in megabytes.", ge=0.001, le=1024)
+    seed: Annotated[int, SHARED["seed"]]
+    device: Annotated[str, SHARED["device"]]
+
+
+def command() -> Callable[..., None]:
+    """Other commands print once they are done. This one prints its address, and then serves."""
+    servers: list[Callable[[], None]] = []
+
+    def start(options: Options) -> dict[str, Any]:
+        """Serve a policy over openpi's protocol. OPENPI_API_KEY, if set, is required of clients."""
+        address, serve = _prepare(options)
+        servers.append(serve)
+        return address
+
+    announce = as_command(start, lambda address: address["url"])
+
+    @functools.wraps(announce)
+    def announce_and_serve(**flags: Any) -> None:
+        announce(**flags)
+        servers.pop()()
+
+    return announce_and_serve
+
+
+def _prepare(options: Options) -> tuple[dict[str, Any], Callable[[], None]]:
+    from ctxrl.cli.wiring import one_input
+
+    if not options.policy:
+        raise UsageError("name a policy to serve: its folder, or pi05:PATH_OR_HUB_ID")
+    spec = one_input(options.policy)
+
+    import asyncio
+    import ipaddress
+
+    from ctxrl.backends.policies import load_policy
+    from ctxrl.backends.policies.openpi.server import Server, listen
+    from ctxrl.backends.policies.openpi.service import Service
+    from ctxrl.core.protocols import Demonstrator
+
+    listener = listen(options.host, options.port)  # First, since a large policy takes a minute to load.
+    policy = load_policy(spec, [], options.device)
+    if isinstance(policy, Demonstrator):
+        raise UsageError("the scripted demonstrator reads the simulator, so it cannot be served")
+    service = Service(policy, options.seed)
+    server = Server(service, options.max_batch, round(options.max_message_mb * 1e6))
+    host, port = listener.getsockname()[:2]
+    if not server.key and not ipaddress.ip_address(host).is_loopback:
+        log.warning(
+            "anyone who reaches port %d can use this policy; set OPENPI_API_KEY to require a key", port
+        )
+    url = f"openpi://{f'[{host}]' if ':' in host else host}:{port}"
+    address = {"url": url, "host": host, "port": port, "policy": service.announcement.identity}
+    return address, lambda: asyncio.run(server.run(listener))
