@@ -31,7 +31,7 @@ def ctxrl_serve(policy, *arguments, **variables):
 
 @contextlib.contextmanager
 def stock_server(misbehave=lambda connection, number: False):
-    """Its address, and the requests that it got. Action `t` is the state's first seven numbers, times t/10."""
+    """Its address, and the requests that it got. Action `t` is the state's first seven numbers × t/10."""
     requests = []
 
     def converse(connection):

@@ -56,11 +56,11 @@ def actions(store):
 
 
 def test_every_stage_runs_from_nothing_but_the_checkpoint(runs):
-    spec = f"pi05:pi05_libero{OPTIONS}"
+    spec = f"pi05:{runs}/pi05_libero{OPTIONS}"
     search = ("--rounds", 1, "--candidates", 1, "--rollouts", 1, "--out", "search")
     searched = ctxrl_json("search-prompts", "--task", MUG_TASK, "--policy", spec, *search, *QUICK, cwd=runs)
     assert len(searched["tried"]) == 2
-    # Random weights never succeed, so the demonstrations supply the other class. Later stages run elsewhere.
+    # Random weights never succeed, so the demonstrations supply the other class.
     ctxrl_json("train-disc", runs / "search", runs / "demos", "--updates", 5, "--out", runs / "disc")
     budget = ("--steps", 500, "--round-episodes", 1, "--clone-updates", 2, "--updates-per-decision", 0.5)
     tuned = ctxrl_json("finetune", runs / "disc", *budget, *QUICK, "--out", runs / "tuned")

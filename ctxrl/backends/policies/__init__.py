@@ -12,6 +12,7 @@ from ctxrl.datasets.artifact import Artifact
 
 SAVED_IN = "policy"  # The folder, within an artifact.
 BUILT_IN = ("scripted", "random")
+ARM_ACTION_SIZE = 7  # For `serve random`, which has no task to ask.
 PI0_FAMILY, REMOTE = ("pi05:", "pi0:"), "openpi://"
 
 
@@ -46,7 +47,7 @@ def load_policy(spec: str, tasks: Sequence[Task], device: str) -> Policy | Demon
         return _demonstrator(tasks)
     policy: Policy
     if spec == "random":
-        policy = RandomPolicy(tasks[0].action_size)
+        policy = RandomPolicy(tasks[0].action_size if tasks else ARM_ACTION_SIZE)
     elif artifact := policy_artifact(spec):
         policy = load_saved(artifact.path / SAVED_IN, device)
     elif spec.startswith(PI0_FAMILY):

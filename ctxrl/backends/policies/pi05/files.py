@@ -37,7 +37,7 @@ def locate(source: str, patterns: Sequence[str], what: str) -> Path:
         folder = huggingface_hub.snapshot_download(
             repository, revision=revision or None, allow_patterns=list(patterns)
         )
-    except (OSError, ValueError) as error:
+    except Exception as error:  # The Hub and its HTTP client each have their own types.
         reason = str(error).strip().partition("\n")[0][:200]
         raise UsageError(f"cannot get {what} {source}, as a path or from the Hub: {reason}") from error
     return Path(str(folder))

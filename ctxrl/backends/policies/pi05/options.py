@@ -1,5 +1,6 @@
 """What may follow `pi05:`."""
 
+import os
 import re
 from pathlib import Path
 from typing import Literal
@@ -31,7 +32,7 @@ class Options(Settings):
     # How it runs and learns.
     train: Literal["expert", "full"] = "expert"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    cache_gb: float = Field(4, ge=0, le=10_000)
+    cache_gb: float = Field(2, ge=0, le=10_000)
 
 
 def parse(spec: str) -> tuple[str, Options]:
@@ -52,7 +53,7 @@ def _absolute(source: str) -> str:
     """A name is on the Hub only if it could not be a path from here."""
     if "://" in source or (HUB_ID.fullmatch(source) and not Path(source).exists() and not _in_folder(source)):
         return source
-    return str(Path(source).expanduser().absolute())
+    return os.path.normpath(Path(source).expanduser().absolute())  # Links keep their names.
 
 
 def _in_folder(source: str) -> bool:

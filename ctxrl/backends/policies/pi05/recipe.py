@@ -157,8 +157,8 @@ def _require_libero_inputs(features: Fields) -> None:
     state = features.get("observation.state", {"shape": [STATE_SIZE]})["shape"]
     if features and not (in_order and state == [STATE_SIZE]):
         raise UsageError(
-            f"the checkpoint reads {', '.join(cameras)} and a state {state}, not LIBERO's scene camera, wrist "
-            "camera and state [8]; to train it on LIBERO, give preset= and stats=STORE"
+            f"the checkpoint reads {', '.join(cameras)} and a state {state}, not LIBERO's scene camera, "
+            "wrist camera and state [8]; to train it on LIBERO, give preset= and stats=STORE"
         )
 
 
