@@ -16,7 +16,7 @@ from websockets.sync.client import connect
 from ctxrl.backends.policies import load_policy
 from ctxrl.backends.policies.openpi import wire
 from ctxrl.backends.policies.openpi.service import Service
-from ctxrl.core.errors import UsageError
+from ctxrl.core.errors import CtxrlError, UsageError
 from ctxrl.core.protocols import NoisePolicy
 
 KEY, ROWS = "a-test-key", len(PROMPTS)
@@ -132,3 +132,17 @@ def test_noise_is_refused_where_it_would_be_ignored():
 
 def test_a_port_in_use_means_try_later(url):
     assert "is in use" in refusal("serve", "random", "--port", url.rpartition(":")[2], status=75)
+
+
+def test_a_policy_that_reads_the_scene_s_state_announces_it_and_gets_it(base_policy, monkeypatch):
+    monkeypatch.delenv("OPENPI_API_KEY", raising=False)
+    local = load_policy(str(base_policy), [], "cpu")
+    obs = OBS | {"object": np.ones((ROWS, local.interface.state_sizes["object"]))}
+    prompts = local.instructions[:1] * ROWS
+    with ctxrl_serve(base_policy) as url:
+        remote = load_policy(url, [], "cpu")
+        assert (remote.view.obs, remote.instructions) == ("state", local.instructions)
+        actions = [each.act(obs, prompts, tiny.rngs(ROWS))["actions"] for each in (remote, local)]
+        np.testing.assert_allclose(*actions, atol=1e-5)
+        with pytest.raises(CtxrlError, match="lacks object"):
+            remote.act(OBS, prompts, tiny.rngs(ROWS))

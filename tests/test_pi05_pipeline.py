@@ -55,7 +55,7 @@ def actions(store):
         return file["data/demo_0/actions"][()]
 
 
-def test_every_stage_runs_from_nothing_but_the_checkpoint(runs):
+def test_every_stage_runs_on_a_checkpoint_that_brings_no_training_data(runs):
     spec = f"pi05:{runs}/pi05_libero{OPTIONS}"
     search = ("--rounds", 1, "--candidates", 1, "--rollouts", 1, "--out", "search")
     searched = ctxrl_json("search-prompts", "--task", MUG_TASK, "--policy", spec, *search, *QUICK, cwd=runs)

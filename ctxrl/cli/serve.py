@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import StringConstraints
 
-from ctxrl.cli.options import POLICY_HELP, POSITIONAL, RunOptions, Text
+from ctxrl.cli.options import POSITIONAL, RunOptions, Text
 from ctxrl.cli.parsing import as_command
 from ctxrl.core.errors import UsageError
 from ctxrl.core.settings import Settings, setting
@@ -16,7 +16,9 @@ SHARED = RunOptions.model_fields
 
 
 class Options(Settings):
-    policy: Annotated[Text | None, POSITIONAL] = setting(None, POLICY_HELP)
+    policy: Annotated[Text | None, POSITIONAL] = setting(
+        None, "A policy's folder, pi05:PATH_OR_HUB_ID or random. - reads a path from standard input."
+    )
     host: Annotated[Text, StringConstraints(max_length=253)] = setting("127.0.0.1", "Address to listen on.")
     port: int = setting(8000, "Port to listen on. 0 takes any free one.", ge=0, le=65535)
     max_batch: int = setting(64, "Most requests in one pass of the policy.", ge=1, le=1024)

@@ -28,9 +28,9 @@ OPENING_SECONDS = 10
 
 
 class Options(Settings):
-    replan: int | None = Field(None, ge=1, le=1000)
-    timeout: float = Field(300, gt=0, le=3600)  # A JAX server compiles on its first request.
-    retries: int = Field(3, ge=0, le=20)
+    replan: int | None = Field(default=None, ge=1, le=1000)
+    timeout: float = Field(default=300, gt=0, le=3600)  # A JAX server compiles on its first request.
+    retries: int = Field(default=3, ge=0, le=20)
 
 
 class Announcement(Settings):
@@ -40,11 +40,11 @@ class Announcement(Settings):
 
     identity: str | None = None
     obs: ObsMode = "pixels"
-    image_size: int = Field(256, ge=16, le=1024)
+    image_size: int = Field(default=256, ge=16, le=1024)
     obs_keys: list[str] | None = None  # None asks for every key.
     action_convention: str | None = ACTION_CONVENTION
     instructions: list[str] = Field(default_factory=list)
-    replan: int | None = Field(5, ge=1)  # None executes the whole reply.
+    replan: int | None = Field(default=5, ge=1)  # None executes the whole reply.
     noise_shape: tuple[int, ...] | None = None
 
 
@@ -149,7 +149,7 @@ class RemotePolicy:
         return {"actions": self._ask(obs, prompts, seeds)}
 
     def save(self, directory: Path) -> None:
-        description = {"family": "openpi", "spec": self._link.spec, "identity": self.identity}
+        description = {"family": "openpi", "spec": self._link.spec, "identity": self._server.identity}
         write_json(directory / "policy.json", description)
 
     def _ask(self, obs: Arrays, prompts: Sequence[str], extras: Sequence[dict[str, Any]]) -> np.ndarray:

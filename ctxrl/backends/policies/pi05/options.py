@@ -24,15 +24,15 @@ class Options(Settings):
     # These override the checkpoint and the preset.
     prompt: PromptFormat | None = None
     normalisation: Normalisation | None = None
-    horizon: int | None = Field(None, ge=1, le=1000)
-    replan: int | None = Field(None, ge=1, le=1000)
-    steps: int | None = Field(None, ge=1, le=100)
+    horizon: int | None = Field(default=None, ge=1, le=1000)
+    replan: int | None = Field(default=None, ge=1, le=1000)
+    steps: int | None = Field(default=None, ge=1, le=100)
     mirror: bool | None = None
     relative: bool | None = None
     # How it runs and learns.
     train: Literal["expert", "full"] = "expert"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    cache_gb: float = Field(2, ge=0, le=10_000)
+    cache_gb: float = Field(default=2, ge=0, le=10_000)
 
 
 def parse(spec: str) -> tuple[str, Options]:

@@ -56,7 +56,7 @@ class Recipe(Settings):
     token_limit: int = Field(ge=1)
     horizon: int = Field(ge=1, le=1000)
     replan: int = Field(ge=1)  # How many of the horizon's actions are executed.
-    steps: int = Field(10, ge=1, le=100)
+    steps: int = Field(default=10, ge=1, le=100)
     mirror: bool = True
     resize: Literal["pil", "torch"] = "pil"
     relative: bool = False  # The network predicts the action minus the state, except for the gripper.
