@@ -59,12 +59,15 @@ class ToyEnv:
     def state(self):
         return np.array([self.clock, *self.position])
 
+    def render(self, state):
+        return np.full((16, 16, 3), state[0], np.uint8)
+
     def close(self):
         pass
 
 
 class ToyPolicy:
-    """`toy:MISS` heads for a point MISS beside the goal, unless its prompt mentions the lid. "lift" sends it away."""
+    """`toy:MISS` aims MISS beside the goal, unless its prompt says "lid". "lift" sends it away."""
 
     view = View()
     action_convention = "toy velocity"

@@ -5,8 +5,11 @@ from ctxrl.backends.envs.libero.catalog import Predicate, Problem
 # By the last word of a category, so that LIBERO-PRO's recoloured objects count too.
 HELD_BY_RIM = {"bowl", "mug"}
 PINCHED = {"bottle", "butter", "cheese", "dressing", "juice", "ketchup", "milk", "pudding", "sauce", "soup"}
-SURFACES = {"bowl", "cabinet", "plate", "stove", "table"}
+SURFACES = {"bowl", "cabinet", "plate", "shelf", "stove", "table"}
 CONTAINERS = {"basket", "cabinet", "microwave", "tray"}
+FITTING = {"cabinet": {"bowl", "butter"}, "microwave": {"mug"}}
+# The start regions that these two scripts work from.
+PLATE_START, MICROWAVE_START = "plate_region", "microwave_init_region"
 OPERATED = {
     "open": {"cabinet", "microwave"},
     "close": {"cabinet", "microwave"},
@@ -42,6 +45,14 @@ def obstacle(problem: Problem) -> str | None:
     return None
 
 
+def _enlarged(problem: Problem, name: str) -> bool:
+    return noun(problem, name).startswith("bigger")
+
+
+def _starts_in(problem: Problem, thing: str, region: str) -> bool:
+    return any(fact[:2] == ("on", thing) and fact[2].endswith(region) for fact in problem.initial)
+
+
 def _operating(problem: Problem, goal: Predicate) -> str | None:
     verb, name = goal[:2]
     if kind(problem, name) not in OPERATED.get(verb, ()):
@@ -55,9 +66,20 @@ def _placing(problem: Problem, goal: Predicate) -> str | None:
     relation, thing, target = goal
     what, where = kind(problem, thing), kind(problem, target)
     if (what, where) == ("plate", "table"):
-        return None
-    if what not in HELD_BY_RIM | PINCHED:
+        return None if _starts_in(problem, thing, PLATE_START) else "push the plate from where it starts"
+    if what not in HELD_BY_RIM | PINCHED or (what in PINCHED and _enlarged(problem, thing)):
         return f"grasp the {noun(problem, thing)}"
     if where not in (SURFACES if relation == "on" else CONTAINERS):
         return f"put anything {relation} the {noun(problem, target)}"
+    if where == "bowl" and _enlarged(problem, target):
+        return f"work beside the {noun(problem, target)} without tipping it"
+    if relation == "in" and where in FITTING and what not in FITTING[where]:
+        return f"fit the {noun(problem, thing)} in the {noun(problem, target)}"
+    if where == "microwave" and not _starts_in(problem, owner(problem, target), MICROWAVE_START):
+        return "load the microwave where it stands"
+    if where == "microwave" and noun(problem, thing) == "porcelain mug":
+        return "load the porcelain mug, whose handle faces the microwave"
+    opened = {owner(problem, fact[1]) for fact in problem.initial if fact[0] == "open"}
+    if relation == "in" and where in FITTING and owner(problem, target) not in opened:
+        return f"fill a {noun(problem, target)} that starts shut"
     return None
