@@ -95,6 +95,20 @@ def test_a_pretrained_policy_holds_only_the_expert_and_exports(runs):
     assert gripper == pytest.approx([-1, 1], abs=1e-5)  # The demonstrations' quantiles, not the checkpoint's.
 
 
+def test_ppo_with_a_prompt_pool_trains_the_expert(runs, tmp_path):
+    (tmp_path / "pool.txt").write_text("put the bowl on the plate\n")
+    policy = ("--task", "libero_spatial/0", "--policy", f"pi05:{runs}/pi05_libero{OPTIONS}")
+    recipe = ("--algo", "ppo", "--reward", "outcome", "--pool", tmp_path / "pool.txt", "--ppo-rate", 1e-3)
+    ctxrl_json(
+        "finetune", *policy, *recipe, "--steps", 221, "--round-episodes", 1, *QUICK, "--out", tmp_path / "ppo"
+    )
+    changed = safetensors.torch.load_file(tmp_path / "ppo/policy/changed.safetensors")
+    assert not any(name.startswith("model.vlm.") for name in changed)
+    assert (
+        changed["action_out_proj.weight"] - tiny.openpi_weights()["action_out_proj.weight"]
+    ).abs().max() > 1e-3
+
+
 def test_residual_learning_works_through_a_stock_server(tmp_path):
     with stock_server() as (url, requests):
         budget = ("--steps", 221, "--round-episodes", 1, "--updates-per-decision", 0.2, "--algo", "residual")

@@ -34,10 +34,6 @@ class Engine:
         self.cache, self.replayer = PrefixCache(cache_bytes), Replayer(network.device)
         self.value_head = _value_head(network.width).to(network.device)
 
-    @property
-    def update_rows(self) -> int:
-        return PASS_ROWS if self.network.prefix_is_frozen else FULL_TRAINING_ROWS
-
     def unfreeze(self, weights: Tensors, everything: bool) -> None:
         self.network.unfreeze(weights, everything)
         self.replayer = Replayer(self.network.device)  # The old graphs read the old tensors.
@@ -86,7 +82,7 @@ class Engine:
             ]
             return torch.stack(found)[:, : len(rows)], self._value(prefixes[0], state[filled])[: len(rows)]
 
-        runs = _runs(range(len(frames)), self.update_rows)
+        runs = _runs(range(len(frames)), PASS_ROWS if self.network.prefix_is_frozen else FULL_TRAINING_ROWS)
         if len(runs) == 1:
             return one_pass(runs[0])
         # Holding every pass until the backward one would take memory without bound, so each is run again.

@@ -55,11 +55,6 @@ class Pi05Policy:
         weights = self.checkpoint.base | self._changed()
         return f"{self.recipe.model}-{sampled_digest(weights, self.recipe.model_dump_json())}"
 
-    @property
-    def update_rows(self) -> int:
-        """The most rows for one call of `log_probs`. More still fit in memory, but are computed twice."""
-        return self.engine.update_rows
-
     def check_prompt(self, prompt: str) -> None:
         self.checkpoint.prompter.check(prompt)
 
