@@ -16,7 +16,7 @@ from ctxrl.core.protocols import Trial
 TARGETS = {
     "microwave": ("libero_90/33", ["libero_90/34", "libero_10/9"]),
     "bottom-drawer": ("libero_90/22", ["libero_90/24", "libero_10/3"]),
-    "top-drawer": ("libero_90/7", ["libero_90/8", "libero_90/9"]),
+    "top-drawer": ("libero_90/0", ["libero_90/2", "libero_90/3"]),
 }
 SEEDS = (0, 1, 2)
 MIN_POOL = 5

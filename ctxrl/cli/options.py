@@ -38,7 +38,7 @@ Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max
 Prompt = Annotated[Text, Field(max_length=1000), AfterValidator(_printable)]
 
 TASK_HELP = "suite/name, suite/index or a whole suite; see 'ctxrl tasks'. Repeatable."
-POLICY_HELP = "A policy's folder, scripted or random. - reads a path from standard input."
+POLICY_HELP = "A policy's folder (- reads its path), scripted, random, pi05:CHECKPOINT or openpi://HOST:PORT."
 
 
 class RunOptions(Settings):

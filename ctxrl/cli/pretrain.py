@@ -18,7 +18,10 @@ class Options(RunOptions):
     text_encoder: Text | None = setting(
         None, f"Hub name or folder, for a new policy. By default, {TEXT_ENCODER}."
     )
-    updates: Count = setting(5000, "Gradient steps.")
+    labels: Literal["both", "prompts", "captions"] = setting(
+        "both", "The words to learn each step under: its episode's prompt, its sub-step's caption, or both."
+    )
+    updates: Count = setting(3000, "Gradient steps.")
 
 
 def run(options: Options) -> dict[str, Any]:
@@ -62,7 +65,7 @@ def run(options: Options) -> dict[str, Any]:
         }
         shape, device = PRESETS[settings["preset"]], choose_device(options.device)
         policy = DitPolicy.untrained(shape, episodes, settings["text_encoder"], options.seed, device)
-    examples = Examples(episodes, policy)
+    examples = Examples(episodes, policy, options.labels)
 
     parents = {"store": stores, "policy": [parent] if parent else []}
     with produce(options.out, "pretrain", "policy", settings, parents, "updates") as artifact:

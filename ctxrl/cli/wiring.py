@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ctxrl.backends.envs import resolve_tasks
-from ctxrl.backends.policies import load_policy, policy_artifact
+from ctxrl.backends.policies import canonical_spec, load_policy, policy_artifact
 from ctxrl.backends.workers.local import LocalWorkers
 from ctxrl.cli.options import RolloutOptions
 from ctxrl.core.errors import UsageError
@@ -66,7 +66,7 @@ class Setup:
         return self.options.recorded(
             task=[task.name for task in self.tasks],
             instruction_source=sorted({task.instruction_source for task in self.tasks}),
-            policy=None if self.policy_artifact else self.policy_spec,
+            policy=None if self.policy_artifact else canonical_spec(self.policy_spec),
             policy_identity=self.policy.identity,
             obs=self.view.obs,
             image_size=self.view.image_size,

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -52,11 +53,22 @@ class Rollouts:
                 on_episode(stored)
             else:
                 queues.setdefault(plan.task.name, deque()).append(plan)
-        for episode in self._play(queues, policy):
+
+        def keep(episode: Episode) -> None:
             self.store.add(episode)
             done[episode.summary.task, episode.summary.index] = episode.summary
             on_episode(episode.summary)
-            self._stop_if_broken(episode.summary)
+
+        # Compressing frames takes about as long as a GPU takes to act on them, so it runs beside the policy.
+        with ThreadPoolExecutor(1) as writer:
+            writes: deque[Future[None]] = deque()
+            for episode in self._play(queues, policy):
+                writes.append(writer.submit(keep, episode))
+                self._stop_if_broken(episode.summary)
+                while writes and (writes[0].done() or len(writes) > self.workers.size):
+                    writes.popleft().result()
+            for write in writes:
+                write.result()
         return [done[plan.task.name, plan.index] for plan in plans]
 
     def _play(self, queues: dict[str, deque[Plan]], policy: Policy | Demonstrator) -> Iterator[Episode]:

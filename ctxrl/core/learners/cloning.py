@@ -77,7 +77,7 @@ def clone(
     optimizer = torch.optim.AdamW(parameters, betas=(0.9, 0.95), weight_decay=0.01, fused=True)
     snapshot = Snapshot(snapshot_path, {"policy": optimizer}, {})
     done, mean_loss = snapshot.load() or (0, 0.0)
-    saved_at = time.monotonic()
+    next_save = time.monotonic() + SECONDS_BETWEEN_SNAPSHOTS
     with progress("cloning", updates) as update:
         for step in range(done, updates):
             step_seed = derive_seed(seed, "cloning", step)
@@ -94,9 +94,10 @@ def clone(
 
             mean_loss += (loss.item() - mean_loss) / min(step + 1, 50)
             update(step + 1, f"(loss {mean_loss:.3f})")
-            if step + 1 == updates or time.monotonic() - saved_at > SECONDS_BETWEEN_SNAPSHOTS:
+            if (now := time.monotonic()) > next_save or step + 1 == updates:
                 snapshot.save((step + 1, mean_loss))
-                saved_at = time.monotonic()
+                # A large model's snapshot takes long, and must stay a small share of the run.
+                next_save = now + SECONDS_BETWEEN_SNAPSHOTS * max(1, time.monotonic() - now)
     return mean_loss
 
 

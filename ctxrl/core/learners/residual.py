@@ -47,7 +47,7 @@ class ResidualPolicy:
         self.base, self.residual, self._exploring = base, residual, exploring
         self.view, self.action_convention = base.view, base.action_convention
         self.instructions = base.instructions
-        self.batch_size: int | None = base.batch_size or 1
+        self.batch_size: int | None = base.batch_size
 
     @property
     def identity(self) -> str:
