@@ -1,12 +1,13 @@
 import json
 import shlex
+import shutil
 import subprocess
 import time
 from pathlib import Path
 
 import pytest
 import torch
-from commands import CTXRL, MUG_TASK, assert_same_episodes, ctxrl_json, read_episodes
+from commands import CTXRL, MUG_TASK, assert_same_episodes, ctxrl, ctxrl_json, read_episodes
 
 from ctxrl.core.learners.sac import Actor, Sac, Transitions
 
@@ -60,6 +61,11 @@ def test_cloning_moves_a_pool_prompts_skill_to_the_original_prompt():
     assert ctxrl_json("eval", cloned["path"])["success_rate"] > 0.8
     rehearsed = ctxrl_json("eval", cloned["path"], "--task", "toy/away", "--prompt", "lift the box")
     assert rehearsed["success_rate"] > 0.8
+
+    shutil.rmtree("lid")  # As with a checkpoint that comes without its data.
+    alone = ctxrl("finetune", search["path"], "--steps", 0, "--clone-updates", 150)
+    assert "own rollouts" in alone.stderr
+    assert ctxrl_json("eval", "-", stdin=alone.stdout)["success_rate"] > 0.8
 
 
 def test_a_killed_finetune_ends_with_the_same_weights():

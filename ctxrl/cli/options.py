@@ -4,8 +4,9 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, StringConstraints
+from pydantic import AfterValidator, StringConstraints
 
+from ctxrl.core.prompts.text import tidy_prompt
 from ctxrl.core.settings import Settings, setting
 
 POSITIONAL = "positional"  # Marks a field as an argument rather than a flag.
@@ -22,12 +23,6 @@ MAY_CHANGE_ON_RESUMING = (
 MOST_DEFAULT_WORKERS = 16  # Each takes 0.3 GB, or about 2 GB with cameras.
 
 
-def _printable(text: str) -> str:
-    if not text.isprintable():
-        raise ValueError("must be one line of printable text")
-    return text
-
-
 def _device(name: str) -> str:
     if name not in ("auto", "cpu", "cuda") and not (name.startswith("cuda:") and name[5:].isdecimal()):
         raise ValueError("must be auto, cpu, cuda or cuda:N")
@@ -35,7 +30,7 @@ def _device(name: str) -> str:
 
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4096)]
-Prompt = Annotated[Text, Field(max_length=1000), AfterValidator(_printable)]
+Prompt = Annotated[Text, AfterValidator(tidy_prompt)]
 
 TASK_HELP = "suite/name, suite/index or a whole suite; see 'ctxrl tasks'. Repeatable."
 POLICY_HELP = "A policy's folder (- reads its path), scripted, random, pi05:CHECKPOINT or openpi://HOST:PORT."

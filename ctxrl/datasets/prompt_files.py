@@ -6,13 +6,13 @@ from pathlib import Path
 
 from ctxrl.core.errors import UsageError, unknown
 from ctxrl.core.files import read_text, write_text
+from ctxrl.core.prompts.text import tidy_prompt
 from ctxrl.core.protocols import Trial
 
 log = logging.getLogger(__name__)
 
 POOL = "pool.txt"
 MOST_PROMPTS = 1000  # For each task.
-LONGEST_PROMPT = 1000
 HEADER = (
     "# Prompts that succeeded, best first. finetune reads this file: add, remove or reorder lines freely."
 )
@@ -23,14 +23,13 @@ def read_prompts(path: Path, tasks: Sequence[str]) -> dict[str, list[str]]:
     sections: dict[str | None, list[str]] = {None: []}
     current = sections[None]
     for number, raw in enumerate(read_text(path).splitlines(), 1):
-        line = " ".join(raw.split())
+        try:
+            line = "" if raw.lstrip().startswith("#") else tidy_prompt(raw)
+        except ValueError as error:
+            raise UsageError(f"{path}, line {number}: {error}") from None
         if line.startswith("[") and line.endswith("]"):
             current = sections.setdefault(line[1:-1].strip(), [])
-        elif len(line) > LONGEST_PROMPT or not line.isprintable():
-            raise UsageError(
-                f"{path}, line {number}: a prompt is at most {LONGEST_PROMPT} printable characters"
-            )
-        elif line and not line.startswith("#"):
+        elif line:
             current.append(line)
     headings = [heading for heading in sections if heading is not None]
     if headings and not set(headings) & set(tasks):
