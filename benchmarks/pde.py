@@ -22,7 +22,7 @@ SEEDS = (0, 1, 2)
 MIN_POOL = 5
 JUDGING_SEED = 1000
 PPO_STEPS = 12_000
-PPO = {"bridge": [], "published": ["--guard", "none"], "plain": ["--explore-with", "original"]}
+PPO = {"bridge": ["--guard", "bridge"], "published": [], "plain": ["--explore-with", "original"]}
 
 
 @functools.cache

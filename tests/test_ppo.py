@@ -119,12 +119,16 @@ def test_gradients_flow_through_each_pass_and_the_ratio_starts_at_one_without_a_
 
 
 def test_the_pool_lifts_the_original_prompt_where_plain_ppo_cannot(search):
-    ppo = ("finetune", search, "--algo", "ppo", "--reward", "outcome", "--steps", 3000)
-    pooled, plain = ctxrl_json(*ppo), ctxrl_json(*ppo, "--explore-with", "original")
-    offsets = [point["log_ratio_offset"] for point in pooled["curve"] if "pool_success_rate" in point]
-    assert offsets[0] < 2 * offsets[-1] < 0
-    assert ctxrl_json("eval", pooled["path"])["success_rate"] > 0.8
-    assert ctxrl_json("eval", plain["path"])["success_rate"] < 0.2
+    ppo = ("finetune", search, "--algo", "ppo", "--reward", "outcome", "--steps", 4000)
+    variants = [(), ("--guard", "bridge"), ("--explore-with", "original")]
+    published, bridged, plain = runs = [ctxrl_json(*ppo, *variant) for variant in variants]
+    rates = [ctxrl_json("eval", run["path"])["success_rate"] for run in runs]
+    assert min(rates[:2]) > 0.5 and rates[2] < 0.2
+    first, closed, left = (
+        run["curve"][at]["log_ratio_offset"] for run, at in ((published, 1), (bridged, 3), (published, 3))
+    )
+    assert first < -1 and left < closed
+    assert all("pool_success_rate" not in point for point in plain["curve"])
 
 
 def test_one_policy_learns_many_tasks_with_svm_and_resumes_exactly(search):

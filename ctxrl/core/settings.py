@@ -35,8 +35,8 @@ class PpoSettings(Settings):
         "PPO's prompts: PDE's mixture, the pool's best alone, or the original alone (plain PPO).",
     )
     backprop: Literal["mixed", "pool", "original"] = setting("mixed", "The prompt in PPO's ratio.")
-    guard: Literal["bridge", "none"] = setting(
-        "bridge", "bridge also fits pool successes under the original prompt; none is PDE as published."
+    guard: Literal["none", "bridge"] = setting(
+        "none", "none is PDE as published; bridge also fits pool successes under the original prompt."
     )
     bridge_weight: float = setting(0.05, "Weight of the bridge's log-likelihood.", gt=0)
     pool_size: SmallCount = setting(5, "PPO samples from this many of the pool's best prompts.")
