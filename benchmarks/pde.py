@@ -16,6 +16,10 @@ from ctxrl.core.protocols import Trial
 TARGETS = {
     "microwave": ("libero_90/33", ["libero_90/34", "libero_10/9"]),
     "bottom-drawer": ("libero_90/22", ["libero_90/24", "libero_10/3"]),
+    "bottom-drawer-whole-scene": (
+        "libero_90/22",
+        ["libero_90/23", "libero_90/24", "libero_90/25", "libero_10/3"],
+    ),
     "top-drawer": ("libero_90/0", ["libero_90/2", "libero_90/3"]),
 }
 SEEDS = (0, 1, 2)

@@ -15,8 +15,8 @@ from ctxrl.datasets.store import Store
 sys.path.append(str(ROOT / "tests"))
 import stock_libero
 
-# Each scene's episodes with frames, and without: enough for about 1,000 and 25,000 steps.
-SCENES = {"libero_90/33": (16, 320), "libero_spatial/0": (10, 200), "libero_10/0": (5, 100)}
+# Each scene's episodes with frames, and without: enough for about 1,000 steps, and over 10,000.
+SCENES = {"libero_90/33": (16, 320), "libero_spatial/0": (10, 100), "libero_10/0": (6, 60)}
 STEPPED_EPISODES = 5
 
 
@@ -74,11 +74,14 @@ def time_stock_episodes(task, episodes):
 def measure(task, filmed, plain, folder):
     collect(task, folder / "warm-up", 1)  # numba compiles once per installation.
     result, store = collect(task, folder / "pixels", filmed, "--obs", "pixels", "--workers", 1)
+    both = collect(task, folder / "pixels-two", filmed, "--obs", "pixels", "--workers", 2)[0]
     episodes = [store.read(summary) for summary in store.summaries()]
     scaled = [collect(task, folder / f"{workers}", plain, "--workers", workers)[0] for workers in (1, 2)]
+    stock = time_stock_episodes(task, episodes)
     return {
         "step_ms": time_steps(task, episodes[:STEPPED_EPISODES]),
-        "pixels_s": {"stock": time_stock_episodes(task, episodes), "ctxrl": result["seconds"]},
+        "pixels_s": {"stock": stock, "ctxrl": result["seconds"]},
+        "pixels_two_workers_s": {"stock": stock, "ctxrl": both["seconds"]},
         "workers_s": {"one": scaled[0]["seconds"], "two": scaled[1]["seconds"]},
         "episodes": {"pixels": filmed, "workers": plain},
         "steps": {"pixels": result["steps"], "workers": scaled[0]["steps"]},
@@ -91,7 +94,7 @@ if __name__ == "__main__":
         (task,) = resolve_tasks([spec])
         with tempfile.TemporaryDirectory() as folder:
             results[task.name] = measured = measure(task, *counts, Path(folder))
-        for name in ("step_ms", "pixels_s", "workers_s"):
+        for name in ("step_ms", "pixels_s", "pixels_two_workers_s", "workers_s"):
             slow, fast = measured[name].values()
-            print(f"{spec:18} {name:10} {slow:7.2f} {fast:7.2f} {slow / fast:5.2f}×", flush=True)
+            print(f"{spec:18} {name:20} {slow:7.2f} {fast:7.2f} {slow / fast:5.2f}×", flush=True)
     save("simulator", results)

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 Result = dict[str, Any]
 
 STEPS_PER_FRAME = 4
+SMALLEST_PLOTTED_ROUND = 5
 FRAMES_PER_SECOND = 10  # Twice real time.
 
 
@@ -57,7 +58,8 @@ def _curve(before: Result, finetuned: Result, after: Result) -> bytes:
     figure = Figure(figsize=(7, 3.2), layout="constrained")
     axes = figure.subplots()
     searched = finetuned["reused_env_steps"]
-    points = [point for point in finetuned["curve"] if point["episodes"]]
+    # The budget's last rounds may be an episode or two, which would say nothing.
+    points = [point for point in finetuned["curve"] if point["episodes"] >= SMALLEST_PLOTTED_ROUND]
     steps = [searched + point["env_steps"] for point in points]
     axes.axvspan(0, searched, color="0.93", label="prompt search")
     axes.fill_between(steps, *np.transpose([point["ci95"] for point in points]), alpha=0.15, linewidth=0)
@@ -67,13 +69,19 @@ def _curve(before: Result, finetuned: Result, after: Result) -> bytes:
     rates = np.array([before["success_rate"], after["success_rate"]])
     margins = np.abs(np.transpose([before["ci95"], after["ci95"]]) - rates)
     axes.errorbar(
-        [0, steps[-1]], rates, margins, fmt="o", color="C1", capsize=3, label="official start states"
+        [0, searched + finetuned["env_steps"]],
+        rates,
+        margins,
+        fmt="o",
+        color="C1",
+        capsize=3,
+        label="official start states",
     )
     axes.set(
         xlabel="environment steps, search included", ylabel="success, original prompt", ylim=(-0.03, 1.03)
     )
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False)
+    axes.legend(loc="upper left", framealpha=1)
     buffer = io.BytesIO()
     figure.savefig(buffer, format="svg")
     return buffer.getvalue()

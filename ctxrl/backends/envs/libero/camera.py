@@ -7,7 +7,7 @@ import mujoco
 import numpy as np
 from robosuite.utils import binding_utils
 
-from ctxrl.backends.envs.libero.culling import Culler
+from ctxrl.backends.envs.libero.culling import Culler, Pass
 from ctxrl.backends.envs.libero.libraries import APT_LINE
 from ctxrl.core.errors import UsageError
 
@@ -40,26 +40,29 @@ class Renderer:
         self._options.geomgroup[COLLISION_GROUP] = 0
         self._camera = mujoco.MjvCamera()
         self._camera.type = mujoco.mjtCamera.mjCAMERA_FIXED
-        self._culler = Culler(self._model, self._options.geomgroup)
+        self._culler = Culler(self._model, self._options.geomgroup, size)
 
     def frame(self, camera: str) -> np.ndarray:
         """An upright image [size, size, 3]."""
-        model, data = self._model, self._data
         self._gl.make_current()  # Otherwise another environment's context draws, wrongly and silently.
-        self._camera.fixedcamid = model.camera(camera).id
-        hidden, reflects = self._culler.hidden(data, self._camera.fixedcamid)
-        groups = model.geom_group[hidden]
-        model.geom_group[hidden] = HIDDEN_GROUP
-        mujoco.mjv_updateScene(
-            model, data, self._options, None, self._camera, mujoco.mjtCatBit.mjCAT_ALL, self._scene
-        )
-        model.geom_group[hidden] = groups
-        self._scene.flags[mujoco.mjtRndFlag.mjRND_REFLECTION] = reflects
+        self._camera.fixedcamid = self._model.camera(camera).id
+        first, *patches = self._culler.passes(self._data, self._camera.fixedcamid)
+        image = self._draw(first)
+        for patch in patches:
+            image[patch.region] = self._draw(patch)[patch.region]
+        return image[::-1]
 
+    def _draw(self, drawing: Pass) -> np.ndarray:
+        model, everything = self._model, mujoco.mjtCatBit.mjCAT_ALL
+        groups = model.geom_group[drawing.hidden]
+        model.geom_group[drawing.hidden] = HIDDEN_GROUP
+        mujoco.mjv_updateScene(model, self._data, self._options, None, self._camera, everything, self._scene)
+        model.geom_group[drawing.hidden] = groups
+        self._scene.flags[mujoco.mjtRndFlag.mjRND_REFLECTION] = drawing.reflects
         mujoco.mjr_render(self._viewport, self._scene, self._context)
         image = np.empty((self._viewport.height, self._viewport.width, 3), np.uint8)
         mujoco.mjr_readPixels(image, None, self._viewport, self._context)
-        return image[::-1]
+        return image
 
     def close(self) -> None:
         self._gl.make_current()
