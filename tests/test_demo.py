@@ -20,5 +20,5 @@ def test_the_demo_takes_the_microwave_from_failure_to_success():
         "tried": [{"prompt": "<script>alert(1)</script>", "successes": 0, "episodes": 2}],
     }
     finetuned = ctxrl_json("finetune", "demo/discriminator", "--steps", 4000, "--out", "demo/finetuned")
-    write_page(Path("page.html"), result["before"], search, finetuned, result["after"], workers=1)
+    write_page(Path("page.html"), result["before"], search, finetuned, result["after"])
     assert re.findall(r".script.", Path("page.html").read_text()) == [";script&", "/script&"]

@@ -47,9 +47,7 @@ def run(options: RunOptions) -> dict[str, Any]:
         finetuned = stage("finetuned", "finetune", folder / "discriminator", "--steps", STEPS)
         after = stage("after", "eval", folder / "finetuned")
 
-        page = write_page(
-            artifact.path / "report.html", before, search, finetuned, after, options.worker_count()
-        )
+        page = write_page(artifact.path / "report.html", before, search, finetuned, after)
         rows = [["before", *score_cells(before)], ["after", *score_cells(after)]]
         for line in [
             "",

@@ -30,11 +30,9 @@ SMALLEST_PLOTTED_ROUND = 5
 FRAMES_PER_SECOND = 10  # Twice real time.
 
 
-def write_page(
-    path: Path, before: Result, search: Result, finetuned: Result, after: Result, workers: int
-) -> Path:
+def write_page(path: Path, before: Result, search: Result, finetuned: Result, after: Result) -> Path:
     try:
-        videos, no_videos = _videos([before, after], workers), ""
+        videos, no_videos = _videos([before, after]), ""
     except CtxrlError as error:
         log.warning("the page has no videos: %s", error)
         videos, no_videos = [], str(error)
@@ -87,14 +85,14 @@ def _curve(before: Result, finetuned: Result, after: Result) -> bytes:
     return buffer.getvalue()
 
 
-def _videos(evaluations: Sequence[Result], workers: int) -> list[dict[str, Any]]:
+def _videos(evaluations: Sequence[Result]) -> list[dict[str, Any]]:
     """The first episode of each evaluation, whatever its outcome."""
     films = []
     for evaluation in evaluations:
         store, (task,) = Store(Path(evaluation["path"])), resolve_tasks(evaluation["per_task"])
         episode = store.read(store.summaries()[0])
         films.append(Film(task, episode.summary, episode.states[::-STEPS_PER_FRAME][::-1]))
-    with LocalWorkers(workers) as pool:
+    with LocalWorkers(1) as pool:  # A second renderer would double the demo's peak memory.
         clips = run_films(films, pool)
     return [
         {"source": _data_url("video/mp4", _mp4(clip)), "summary": film.summary}
