@@ -57,7 +57,16 @@ class ResidualPolicy:
         decided = self.base.act(obs, prompts, rngs)
         base_action = decided["actions"].mean(axis=1)
         noise = self._exploring * np.stack([rng.standard_normal(base_action.shape[1]) for rng in rngs])
-        offset = self.residual(obs, prompts, base_action, noise)
+        # Under a base that takes any batch, rows go one by one, so that rounding cannot depend on the batch.
+        groups = [slice(None)] if self.batch_size else [slice(row, row + 1) for row in range(len(prompts))]
+        offset = np.concatenate(
+            [
+                self.residual(
+                    {key: obs[key][rows] for key in obs}, prompts[rows], base_action[rows], noise[rows]
+                )
+                for rows in groups
+            ]
+        )
         actions = np.clip(decided["actions"] + offset[:, None], -1, 1)
         return decided | {"actions": actions, "base_action": base_action, "residual": offset}
 
