@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from ctxrl.core.protocols import Arrays, Policy
+from ctxrl.core.tensors import Tensors
 
 Velocity = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # Of x [batch, ...] and time [batch].
-Tensors = dict[str, torch.Tensor]
 
 TRANSITION = ("sde_step", "sde_from", "sde_to")
 

@@ -111,7 +111,7 @@ def _demonstrator(tasks: Sequence[Task]) -> Demonstrator:
     from ctxrl.backends.envs.libero.scripted import Scripted, refusal
 
     for task in tasks:
-        if reason := refusal(task) if task.name.startswith("libero_") else "it is not a LIBERO task":
+        if reason := refusal(task):
             raise UsageError(
                 f"the scripted demonstrator cannot do {task.name}: {reason}; "
                 "'ctxrl tasks --scripted' lists those it can"
