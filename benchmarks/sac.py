@@ -17,6 +17,7 @@ from stable_baselines3.common.logger import Logger
 
 from ctxrl.core.learners.sac import Actor, Sac, Transitions
 from ctxrl.core.settings import SacSettings
+from ctxrl.core.threads import coarse_products
 
 STATE, ACTION, BATCH, REPLAY = 113, 7, 256, 10_000  # LIBERO's state.
 NETWORKS = {"cpu": [(128, 2), (256, 2)], "cuda": [(128, 2), (256, 2), (1024, 3)]}
@@ -44,6 +45,7 @@ def ours(settings, device, compiled):
     sac, generator = Sac(actor, STATE, settings, torch.device(device), compiled), torch.Generator()
     replay = [2 * torch.rand(REPLAY, *shape) - 1 for shape in ([STATE], [ACTION], [], [STATE], [])]
 
+    @coarse_products()
     def train():
         for _ in range(UPDATES):
             rows = torch.randint(REPLAY, (BATCH,))

@@ -210,9 +210,8 @@ class Finetuning:
         plans = []
         for number in range(len(self.played), len(self.played) + count):
             turn, place = divmod(number, len(self.tasks))
-            task = self.tasks[place]
-            limit = min(task.max_steps, self.settings.time_limit or task.max_steps)
-            plans.append(Plan(replace(task, max_steps=limit), first + turn, self.seed, task.instruction))
+            task = self.tasks[place].within(self.settings.time_limit)
+            plans.append(Plan(task, first + turn, self.seed, task.instruction))
         return plans
 
     def _play(self, policy: Policy, plans: Sequence[Plan]) -> list[Episode]:

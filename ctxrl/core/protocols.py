@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
 
@@ -32,6 +32,10 @@ class Task:
     nouns: tuple[str, ...]  # What a viewer would name in the scene.
     parts: tuple[tuple[str, str], ...] = ()  # Such as ("cabinet", "drawer").
     physical: bool = False  # A real robot: it cannot tell success, and no worker may drive it.
+
+    def within(self, steps: int | None) -> Task:
+        """The same task, with its episodes ended at that step if it allows more."""
+        return replace(self, max_steps=min(self.max_steps, steps or self.max_steps))
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 
@@ -102,8 +103,8 @@ class Rollouts:
                 elif isinstance(message, Crash):
                     finished.append(_lost(flight.plan, identity, message.reason))
             if requests:
-                assert not isinstance(policy, Demonstrator)
-                for worker, actions in decide(policy, requests, flights):
+                # Not `isinstance`, which reads `identity` and so hashes the weights.
+                for worker, actions in decide(cast(Policy, policy), requests, flights):
                     self.workers.send(worker, actions)
 
     def _next_plan(self, worker: int, queues: dict[str, deque[Plan]]) -> Plan:

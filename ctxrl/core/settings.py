@@ -32,6 +32,7 @@ class SearchSettings(Settings):
     )
     enough: Count | None = setting(None, "Stop at this many successes: by default 20, or never with paper.")
     min_pool: SmallCount | None = setting(None, "Stop instead once this many prompts have succeeded.")
+    time_limit: Count | None = setting(None, "End episodes at this step, if the task allows more.")
 
 
 class PpoSettings(Settings):

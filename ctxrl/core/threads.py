@@ -1,7 +1,8 @@
-"""How many CPU threads torch uses."""
+"""How torch uses the CPU: its threads, and the precision of its matrix products."""
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -26,3 +27,14 @@ def one_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
+
+
+@contextlib.contextmanager
+def coarse_products() -> Iterator[None]:
+    """For training. oneDNN takes over, and may multiply in bfloat16; sums and weights stay in float32."""
+    matmul: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before, matmul.fp32_precision = matmul.fp32_precision, "bf16"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before

@@ -14,6 +14,7 @@ from ctxrl.core.errors import CtxrlError, UsageError
 from ctxrl.core.progress import progress
 from ctxrl.core.protocols import CloneablePolicy, CloningBatch
 from ctxrl.core.tensors import Snapshot
+from ctxrl.core.threads import coarse_products
 from ctxrl.core.vision import compact_for
 
 WARM_UP = 0.03
@@ -80,7 +81,7 @@ def clone(
     snapshot = Snapshot(snapshot_path, {"policy": optimizer}, {})
     done, mean_loss = snapshot.load() or (0, 0.0)
     next_save = time.monotonic() + SECONDS_BETWEEN_SNAPSHOTS
-    with progress("cloning", updates) as update:
+    with progress("cloning", updates) as update, coarse_products():
         for step in range(done, updates):
             step_seed = derive_seed(seed, "cloning", step)
             rng = np.random.default_rng(step_seed)

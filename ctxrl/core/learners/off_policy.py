@@ -15,7 +15,7 @@ from ctxrl.core.learners.replay import Replay
 from ctxrl.core.learners.sac import Sac, Transitions
 from ctxrl.core.protocols import Policy, Task
 from ctxrl.core.rows import Rows
-from ctxrl.core.threads import one_thread
+from ctxrl.core.threads import coarse_products, one_thread
 
 BATCH = 256
 CRITIC_UPDATES_PER_ACTOR_UPDATE = 2
@@ -76,6 +76,7 @@ class OffPolicy(ABC):
             self._pending_decisions += pending * len(rows)
 
     @one_thread()
+    @coarse_products()
     def learn(self, generator: torch.Generator) -> dict[str, Any]:
         updates = round(self.start.settings.updates_per_decision * self._pending_decisions)
         self._pending_decisions = 0

@@ -134,7 +134,7 @@ class Search:
         earlier = Counter(summary.prompt for summary in self.played)
         starts = [(prompt, earlier[prompt] + number) for prompt in prompts for number in range(episodes)]
         plans = [
-            Plan(self.task, index, self.seed, prompt, layout=layout)
+            Plan(self.task.within(self.settings.time_limit), index, self.seed, prompt, layout=layout)
             for index, (prompt, layout) in enumerate(starts, len(self.played))
         ]
         # Later choices rest on these outcomes, so even an error must stay as it is on resuming.

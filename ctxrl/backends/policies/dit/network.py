@@ -79,9 +79,11 @@ class DiffusionTransformer(nn.Module):
         self.final_modulation = _zeroed(nn.Linear(2 * width, 2 * width))
         self.velocity_out = _zeroed(nn.Linear(width, token_size))
 
-    def context(self, state: torch.Tensor, text: torch.Tensor) -> torch.Tensor:
-        """Computed once for all denoising steps. The text scales and shifts the state's features (FiLM)."""
-        return self.context_out(_modulate(self.state_in(state), *self.text_in(text).chunk(2, dim=-1)))
+    def context(
+        self, state: torch.Tensor, text: torch.Tensor, rows: torch.Tensor | slice = slice(None)
+    ) -> torch.Tensor:
+        """Computed once for all denoising steps. `text[rows]` scales and shifts the state's features."""
+        return self.context_out(_modulate(self.state_in(state), *self.text_in(text)[rows].chunk(2, dim=-1)))
 
     def velocity(self, context: torch.Tensor, x: torch.Tensor, time: torch.Tensor) -> torch.Tensor:
         """context [batch, 2·width], x [batch, horizon, action], time [batch]"""

@@ -177,7 +177,9 @@ class DitPolicy:
         state = torch.where(swapped.to(self._device), state[donors], state)
         state = state + STATE_NOISE * torch.randn(state.shape, generator=generator).to(self._device)
         actions = self.network.action_normaliser(self._tensor(batch.actions))
-        return flow.matching_loss(self._velocity(self._context(state, batch.prompts)), actions, generator)
+        prompts, rows = np.unique(batch.prompts, return_inverse=True)  # A batch repeats a few.
+        context = self.network.context(state, self._words(prompts.tolist()), torch.from_numpy(rows))
+        return flow.matching_loss(self._velocity(context), actions, generator)
 
     def check_prompt(self, prompt: str) -> None:
         self._text([prompt])
@@ -187,6 +189,7 @@ class DitPolicy:
 
     def learn_instructions(self, prompts: Sequence[str]) -> None:
         self.instructions = sorted({*self.instructions, *prompts})
+        self._text(self.instructions)  # Now, at full precision.
 
     def _sde(self, noise_level: float) -> flow.Sde:
         return flow.Sde(self.shape.denoising_steps, noise_level, (self.horizon, self.interface.action_size))
@@ -198,7 +201,10 @@ class DitPolicy:
         return {key: torch.as_tensor(values, device=self._device) for key, values in arrays.items()}
 
     def _context(self, state: torch.Tensor, prompts: Sequence[str]) -> torch.Tensor:
-        return self.network.context(state, TEXT_GAIN * self._text(prompts).to(self._device))
+        return self.network.context(state, self._words(prompts))
+
+    def _words(self, prompts: Sequence[str]) -> torch.Tensor:
+        return TEXT_GAIN * self._text(prompts).to(self._device)
 
     def _velocity(self, context: torch.Tensor) -> flow.Velocity:
         return functools.partial(self.network.velocity, context)

@@ -1,0 +1,136 @@
+"""The study's tasks and methods, and how one run of them is made and measured."""
+
+import json
+import shlex
+import threading
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from common import ctxrl
+
+from ctxrl.core.files import write_json
+from ctxrl.datasets.store import Store
+
+BUDGET, TIME_LIMIT, SEEDS, TESTS = 20_000, 160, (0, 1, 2), 30
+
+
+def indices(suite, *numbers):
+    return [f"{suite}/{number}" for number in numbers]
+
+
+# The tasks that each base policy is cloned from, the demonstrations of each, and the words for them.
+BASES = {
+    "kitchen": (indices("libero_90", 7, 9, 10, 11, 12, 13, 14, 15, 16, 17, 20), 2, "prompts"),
+    "goal": (indices("libero_goal", 0, 1, 2, 4, 5, 6, 7, 8), 15, "captions"),
+    "drawer": ([*indices("libero_90", 23, 24, 25), "libero_10/3"], 30, "captions"),
+    "living": (
+        ["libero_10/4", *indices("libero_90", 65, 66), "libero_10/0", *indices("libero_90", 51, 52)],
+        10,
+        "prompts",
+    ),
+}
+
+
+class Target(NamedTuple):
+    task: str
+    base: str
+    title: str
+
+
+# Fixed from surveys of the base policies, before any finetuning. `auto` was tuned on other tasks.
+COLD = (
+    Target("libero_goal_task/7", "goal", "Turn off the stove"),
+    Target("libero_90/67", "living", "White mug on the left plate"),
+    Target("libero_90/22", "drawer", "Close the bottom drawer"),
+)
+WARM = (
+    Target("libero_90/9", "kitchen", "Bowl on the plate"),
+    Target("libero_90/13", "kitchen", "Front bowl on the plate"),
+    Target("libero_90/16", "kitchen", "Stack two bowls"),
+)
+
+
+class Method(NamedTuple):
+    title: str
+    options: str
+    searches: bool = False
+
+
+# The papers' methods get a time limit chosen by hand, without which most of their steps would be idle.
+LIMITED = f"--time-limit {TIME_LIMIT}"
+PPO = f"--algo ppo --reward outcome {LIMITED}"
+COLD_METHODS = {
+    "auto": Method("`auto`", "", searches=True),
+    "pde": Method("PDE", PPO, searches=True),
+    "pde-bridge": Method("PDE, guarded", f"{PPO} --guard bridge", searches=True),
+    "clone": Method("Search and cloning alone", "--steps 0", searches=True),
+    "ppo": Method("Plain PPO", PPO),
+    "dsrl-svm": Method("SVM without a search", f"--algo dsrl --reward svm {LIMITED}"),
+}
+WARM_METHODS = {
+    "auto": Method("`auto`", ""),
+    "dsrl-svm": Method("DSRL, SVM", f"--algo dsrl --reward svm {LIMITED}"),
+    "dsrl-outcome": Method("DSRL, outcome", f"--algo dsrl --reward outcome {LIMITED}"),
+    "residual-svm": Method("Residual, SVM", f"--algo residual --reward svm {LIMITED}"),
+    "residual-outcome": Method("Residual, outcome", f"--algo residual --reward outcome {LIMITED}"),
+}
+
+_locks: dict[Path, threading.Lock] = {}
+
+
+def stage(out, *arguments):
+    """A command, run once however many ask. `began` lets an episode's file tell when it was played."""
+    note = out.with_name(f"{out.name}.json")
+    with _locks.setdefault(out, threading.Lock()):
+        if not note.exists():
+            if out.exists():  # Resuming it would give a short wall time.
+                out.rename(out.with_name(f"{out.name}-interrupted-{time.time_ns()}"))
+            began = time.time()
+            write_json(note, ctxrl(*arguments, "--workers", 1, "--out", out) | {"began": began})
+    return json.loads(note.read_text()) | {"path": out}
+
+
+def base_policy(folder, name):
+    tasks, episodes, labels = BASES[name]
+    words = [word for task in tasks for word in ("--task", task)]
+    store = stage(folder / f"{name}-demos", "collect", *words, "--policy", "scripted", "--episodes", episodes)
+    return stage(folder / name, "pretrain", store["path"], "--labels", labels)["path"]
+
+
+def place(folder, target):
+    return folder / target.task.replace("/", "-")
+
+
+def before(folder, target):
+    where = ("--task", target.task, "--policy", base_policy(folder, target.base))
+    result = stage(place(folder, target) / "before", "eval", *where)
+    return {key: result[key] for key in ("successes", "episodes")}
+
+
+def episodes(result):
+    """A word for each: its steps, + or −, a p if its prompt was not the original, and when it ended."""
+    store = Store(result["path"])
+    return " ".join(
+        f"{summary.steps}{'+' if summary.success else '-'}{'p' * (summary.prompt != summary.original_prompt)}"
+        f"@{store.path(summary).stat().st_mtime - result['began']:.0f}"
+        for summary in sorted(store.summaries(), key=lambda summary: summary.index)
+    )
+
+
+def run(folder, target, name, method, seed):
+    here, record = place(folder, target), {"task": target.task, "method": name, "seed": seed}
+    source, steps = ("--task", target.task, "--policy", base_policy(folder, target.base)), BUDGET
+    if method.searches:
+        found = stage(here / f"search-{seed}", "search-prompts", *source, *LIMITED.split(), "--seed", seed)
+        source, steps = (found["path"],), max(0, BUDGET - found["env_steps"])
+        record |= {"search_steps": found["env_steps"], "search_seconds": round(found["seconds"], 1)}
+    options = ("--steps", steps, "--until", 1, "--checkpoints", 0, *shlex.split(method.options))
+    trained = stage(here / f"{name}-{seed}", "finetune", *source, *options, "--seed", seed)
+    test = stage(here / f"{name}-{seed}-eval", "eval", trained["path"], "--episodes", TESTS, "--seed", seed)
+    return record | {
+        "seconds": round(trained["seconds"], 1),
+        "successes": test["successes"],
+        "tests": test["episodes"],
+        "episodes": episodes(trained),
+    }
