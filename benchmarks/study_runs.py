@@ -12,23 +12,24 @@ from common import ctxrl
 from ctxrl.core.files import write_json
 from ctxrl.datasets.store import Store
 
-BUDGET, TIME_LIMIT, SEEDS, TESTS = 20_000, 160, (0, 1, 2), 30
+TIME_LIMIT, SEEDS, TESTS = 160, (0, 1, 2), 30
 
 
 def indices(suite, *numbers):
     return [f"{suite}/{number}" for number in numbers]
 
 
-# The tasks that each base policy is cloned from, the demonstrations of each, and the words for them.
+# What each base policy is cloned from: tasks, demonstrations of each, their words, and updates.
 BASES = {
-    "kitchen": (indices("libero_90", 7, 9, 10, 11, 12, 13, 14, 15, 16, 17, 20), 2, "prompts"),
-    "goal": (indices("libero_goal", 0, 1, 2, 4, 5, 6, 7, 8), 15, "captions"),
-    "drawer": ([*indices("libero_90", 23, 24, 25), "libero_10/3"], 30, "captions"),
+    "kitchen": (indices("libero_90", 7, 9, 10, 11, 12, 13, 14, 15, 16, 17, 20), 2, "prompts", 3000),
     "living": (
         ["libero_10/4", *indices("libero_90", 65, 66), "libero_10/0", *indices("libero_90", 51, 52)],
-        10,
-        "prompts",
+        *(10, "prompts", 3000),
     ),
+    "mugs": (indices("libero_10", 4) + indices("libero_90", 65, 66, 68), 15, "prompts", 3000),
+    "goal": (indices("libero_goal", 0, 1, 2, 4, 5, 6, 7, 8), 15, "captions", 5000),
+    "microwave": (["libero_90/34", "libero_10/9"], 30, "captions", 3000),
+    "drawer": (indices("libero_90", 23, 24, 25) + indices("libero_10", 3), 30, "captions", 3000),
 }
 
 
@@ -36,44 +37,59 @@ class Target(NamedTuple):
     task: str
     base: str
     title: str
+    cold: bool = False
+    budget: int = 20_000
 
 
 # Fixed from surveys of the base policies, before any finetuning. `auto` was tuned on other tasks.
 COLD = (
-    Target("libero_goal_task/7", "goal", "Turn off the stove"),
-    Target("libero_90/67", "living", "White mug on the left plate"),
-    Target("libero_90/22", "drawer", "Close the bottom drawer"),
+    Target("libero_goal_task/7", "goal", "Turn off the stove", cold=True),
+    Target("libero_90/67", "mugs", "White mug on the left plate", cold=True),
+    Target("libero_90/22", "drawer", "Close the bottom drawer", cold=True),
 )
 WARM = (
     Target("libero_90/9", "kitchen", "Bowl on the plate"),
-    Target("libero_90/13", "kitchen", "Front bowl on the plate"),
     Target("libero_90/16", "kitchen", "Stack two bowls"),
+    Target("libero_90/50", "living", "Soup in the basket"),
 )
 
 
 class Method(NamedTuple):
     title: str
     options: str
-    searches: bool = False
+    searches: bool = True  # On a cold task.
 
 
-# The papers' methods get a time limit chosen by hand, without which most of their steps would be idle.
+# Every method gets the same time limit, without which most of its steps would be idle.
 LIMITED = f"--time-limit {TIME_LIMIT}"
 PPO = f"--algo ppo --reward outcome {LIMITED}"
 COLD_METHODS = {
-    "auto": Method("`auto`", "", searches=True),
-    "pde": Method("PDE", PPO, searches=True),
-    "pde-bridge": Method("PDE, guarded", f"{PPO} --guard bridge", searches=True),
-    "clone": Method("Search and cloning alone", "--steps 0", searches=True),
-    "ppo": Method("Plain PPO", PPO),
-    "dsrl-svm": Method("SVM without a search", f"--algo dsrl --reward svm {LIMITED}"),
+    "auto": Method("`auto`", LIMITED),
+    "pde": Method("PDE", PPO),
+    "pde-bridge": Method("PDE, guarded", f"{PPO} --guard bridge"),
+    "clone": Method("Search and cloning alone", "--steps 0"),
+    "ppo": Method("Plain PPO", PPO, searches=False),
+    "dsrl-svm": Method("SVM without a search", f"--algo dsrl --reward svm {LIMITED}", searches=False),
 }
 WARM_METHODS = {
-    "auto": Method("`auto`", ""),
+    "auto": Method("`auto`", LIMITED),
     "dsrl-svm": Method("DSRL, SVM", f"--algo dsrl --reward svm {LIMITED}"),
     "dsrl-outcome": Method("DSRL, outcome", f"--algo dsrl --reward outcome {LIMITED}"),
     "residual-svm": Method("Residual, SVM", f"--algo residual --reward svm {LIMITED}"),
     "residual-outcome": Method("Residual, outcome", f"--algo residual --reward outcome {LIMITED}"),
+}
+
+# On two of the tuning tasks, and without that time limit, so that `auto` runs as it does by default.
+ABLATED = (
+    Target("libero_90/33", "microwave", "Close the microwave", cold=True, budget=12_000),
+    Target("libero_90/17", "kitchen", "Middle bowl on the back one", budget=12_000),
+)
+ABLATIONS = {
+    "whole": Method("`auto`", ""),
+    "no-reclone": Method("Without later cloning", "--no-reclone"),
+    "no-rl": Method("Without RL", "--updates-per-decision 0 --reward outcome"),
+    "no-svm": Method("Without SVM", "--reward outcome"),
+    "no-early-end": Method("Without ending early", "--time-limit 400"),
 }
 
 _locks: dict[Path, threading.Lock] = {}
@@ -92,10 +108,10 @@ def stage(out, *arguments):
 
 
 def base_policy(folder, name):
-    tasks, episodes, labels = BASES[name]
+    tasks, episodes, labels, updates = BASES[name]
     words = [word for task in tasks for word in ("--task", task)]
     store = stage(folder / f"{name}-demos", "collect", *words, "--policy", "scripted", "--episodes", episodes)
-    return stage(folder / name, "pretrain", store["path"], "--labels", labels)["path"]
+    return stage(folder / name, "pretrain", store["path"], "--labels", labels, "--updates", updates)["path"]
 
 
 def place(folder, target):
@@ -120,10 +136,10 @@ def episodes(result):
 
 def run(folder, target, name, method, seed):
     here, record = place(folder, target), {"task": target.task, "method": name, "seed": seed}
-    source, steps = ("--task", target.task, "--policy", base_policy(folder, target.base)), BUDGET
-    if method.searches:
+    source, steps = ("--task", target.task, "--policy", base_policy(folder, target.base)), target.budget
+    if target.cold and method.searches:
         found = stage(here / f"search-{seed}", "search-prompts", *source, *LIMITED.split(), "--seed", seed)
-        source, steps = (found["path"],), max(0, BUDGET - found["env_steps"])
+        source, steps = (found["path"],), max(0, target.budget - found["env_steps"])
         record |= {"search_steps": found["env_steps"], "search_seconds": round(found["seconds"], 1)}
     options = ("--steps", steps, "--until", 1, "--checkpoints", 0, *shlex.split(method.options))
     trained = stage(here / f"{name}-{seed}", "finetune", *source, *options, "--seed", seed)

@@ -74,7 +74,7 @@ def _finetune(
     from ctxrl.backends.policies import SAVED_IN
     from ctxrl.backends.vlms import load_judge
     from ctxrl.cli.inheritance import inherit, learners_encoder
-    from ctxrl.core.finetuning import Finetuning, clone_successes
+    from ctxrl.core.finetuning import Finetuning
     from ctxrl.core.learners.choice import check_abilities
     from ctxrl.datasets.artifact import produce
     from ctxrl.datasets.checkpoints import CHECKPOINTS, numbered
@@ -93,11 +93,10 @@ def _finetune(
         if artifact.manifest.results is not None:
             return artifact.finish(artifact.manifest.results)
         folder, device = artifact.path, choose_device(options.device)
-        cloned = clone_successes(policy, inherited, options, options.seed, folder)
 
         def save(into: "Artifact", improved: "Policy", results: dict[str, Any]) -> dict[str, Any]:
             improved.save(into.path / SAVED_IN)
-            return into.finish({"policy": improved.identity, "cloned_episodes": cloned, **results})
+            return into.finish({"policy": improved.identity, **results})
 
         def save_checkpoint(improved: "Policy", results: dict[str, Any]) -> None:
             path = numbered(folder / CHECKPOINTS, results["env_steps"])

@@ -1,20 +1,21 @@
 """What `finetune` takes over from the artifacts that it starts from."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ctxrl.backends.vision import choose_encoder, encoders
 from ctxrl.cli.wiring import Setup
 from ctxrl.core.errors import UsageError
-from ctxrl.core.finetuning import Inheritance
-from ctxrl.core.protocols import check_prompt
+from ctxrl.core.protocols import CloneablePolicy, check_prompt
 from ctxrl.core.rewards.svm import Discriminator
 from ctxrl.core.settings import NO_ENCODER
 from ctxrl.core.tensors import load_tensors
-from ctxrl.core.vision import Encoder, has_frames
+from ctxrl.core.transfer import Inheritance
+from ctxrl.core.vision import Encoder, compact_for, has_frames
 from ctxrl.datasets.artifact import Artifact
-from ctxrl.datasets.lineage import frame_side, stream_episodes, training_episodes, training_stores
+from ctxrl.datasets.lineage import frame_side, stream_episodes, training_stores
 from ctxrl.datasets.prompt_files import POOL, read_prompts
 
 if TYPE_CHECKING:
@@ -75,13 +76,10 @@ def inherit(
     if images and not blind and not all(has_frames(episode.obs) for episode in episodes):
         raise UsageError("this run reads the cameras, but a store has no frames; collect with --obs pixels")
     rehearsal = []
-    if (
-        options.algo == "auto"
-        and setup.policy_artifact
-        and any(episode.summary.success for episode in episodes)
-    ):
+    if options.algo == "auto" and setup.policy_artifact and isinstance(setup.policy, CloneablePolicy):
         try:
-            rehearsal = training_episodes(training_stores(setup.policy_artifact), images, successes_only=True)
+            stream = stream_episodes(training_stores(setup.policy_artifact), images, successes_only=True)
+            rehearsal = [replace(each, obs=compact_for(setup.policy, each.obs)) for each in stream]
         except UsageError as error:
             log.warning("%s; cloning rehearses the policy's own rollouts instead", error)
     # Failures under the original prompt are what cloning has to replace, so they are not rehearsed.

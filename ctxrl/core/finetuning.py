@@ -1,8 +1,9 @@
-"""Finetuning: clone what earlier rollouts achieved, then alternate rounds of episodes and updates."""
+"""Finetuning: rounds of episodes, alternating with updates of the reward, the learner and the clone."""
 
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+import statistics
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -17,10 +18,9 @@ from ctxrl.core.evaluation import score
 from ctxrl.core.features import Situation
 from ctxrl.core.jobs import Film, run_films
 from ctxrl.core.learners.choice import LEARNERS, choose_learner
-from ctxrl.core.learners.cloning import Examples, clone
 from ctxrl.core.learners.protocol import Learner, Start
 from ctxrl.core.progress import progress
-from ctxrl.core.protocols import CloneablePolicy, Policy, Task, is_image
+from ctxrl.core.protocols import Policy, Task, is_image
 from ctxrl.core.rewards.baselines import GailReward, RndReward, SasrReward, SorsReward
 from ctxrl.core.rewards.gvl import GvlReward, ProgressJudge
 from ctxrl.core.rewards.outcome import Reward
@@ -28,43 +28,14 @@ from ctxrl.core.rewards.svm import Discriminator, SvmReward
 from ctxrl.core.rollout import Rollouts
 from ctxrl.core.settings import RECENT_EPISODES, FinetuneSettings
 from ctxrl.core.tensors import Snapshot, load_tensors
+from ctxrl.core.transfer import Inheritance, Transfer
 from ctxrl.core.vision import Encoder
 
 log = logging.getLogger(__name__)
 
 OPENING_EPISODES = 10
-
-
-@dataclass(frozen=True)
-class Inheritance:
-    """What earlier stages have paid for already."""
-
-    episodes: Sequence[Episode] = ()  # Of the tasks being learned, under any prompt.
-    rehearsal: Sequence[Episode] = ()  # What the policy must not forget.
-    discriminator: Discriminator | None = None
-    pools: Mapping[str, Sequence[str]] = field(default_factory=dict)  # By task, best first.
-
-    def worth_cloning(self, summary: Summary) -> bool:
-        """Successes are, unless the user has struck their prompt from the pool."""
-        wanted = [summary.original_prompt, *self.pools.get(summary.task, [summary.prompt])]
-        return summary.success and summary.prompt in wanted
-
-
-def clone_successes(
-    policy: Policy, inherited: Inheritance, settings: FinetuneSettings, seed: int, directory: Path
-) -> int:
-    """Transfer earlier successes to the original prompt. Returns how many were cloned."""
-    successes = [episode for episode in inherited.episodes if inherited.worth_cloning(episode.summary)]
-    if settings.algo != "auto" or not successes:
-        return 0
-    if not isinstance(policy, CloneablePolicy):
-        log.info("this policy has no cloning loss, so RL begins at once")
-        return 0
-    log.info("cloning %d successes under the original prompt", len(successes))
-    sources = [Examples(successes, policy, "original")]
-    sources += [Examples(inherited.rehearsal, policy, "known")] if inherited.rehearsal else []
-    clone(policy, sources, settings.clone_updates, seed, directory / "cloning.safetensors")
-    return len(successes)
+# `auto` gives up on an episode at this many times the median success's length, once it has seen this many.
+PATIENCE, TIMED_SUCCESSES = 2, 3
 
 
 @dataclass
@@ -85,8 +56,15 @@ class Finetuning:
     played: list[Summary] = field(default_factory=list)
     curve: list[dict[str, Any]] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        names = [task.name for task in self.tasks]
+        self._transfer = Transfer(
+            self.base, self.inherited, names, self.settings, self.seed, self.directory, self._read
+        )
+
     def run(self) -> tuple[Policy, dict[str, Any]]:
         """The improved policy, and the results. Carries on from the last snapshot in `directory`."""
+        self._transfer.begin()
         if not self.settings.steps:
             return self.base, self._results(Reward())
         with progress("steps", self.settings.steps) as update:
@@ -108,7 +86,11 @@ class Finetuning:
                 generator = torch.Generator().manual_seed(derive_seed(self.seed, "round", len(self.curve)))
                 reward.learn(len(episodes), generator)
                 self.curve[-1] |= learner.learn(generator)
+                if self._transfer.is_due(self.played):
+                    self._transfer.clone(self.played, learner.policy(exploring=False))
+                    self.curve[-1]["cloned_episodes"] = self._transfer.cloned
                 snapshot.save(self.curve)
+                self._transfer.tidy()
 
             if path.exists():
                 self._resume(learner, known, snapshot)
@@ -178,6 +160,8 @@ class Finetuning:
             self.played.append(summary)
             if summary.labelled:
                 learner.remember(self._read(summary), own=True, pending=False)
+        for point in [point for point in self.curve if "cloned_episodes" in point][-1:]:
+            self._transfer.clone(self.played[: point["played"]], learner.policy(exploring=False))
 
     def _round_size(self) -> int:
         """A whole round, or as few episodes as should use up the budget."""
@@ -207,12 +191,19 @@ class Finetuning:
     def _plans(self, count: int) -> list[Plan]:
         # Numbering goes on from the inherited episodes, whose layouts are not worth seeing twice.
         first = 1 + max((episode.summary.index for episode in self.inherited.episodes), default=-1)
-        plans = []
+        tasks, plans = [task.within(self._time_limit(task)) for task in self.tasks], []
         for number in range(len(self.played), len(self.played) + count):
             turn, place = divmod(number, len(self.tasks))
-            task = self.tasks[place].within(self.settings.time_limit)
-            plans.append(Plan(task, first + turn, self.seed, task.instruction))
+            plans.append(Plan(tasks[place], first + turn, self.seed, tasks[place].instruction))
         return plans
+
+    def _time_limit(self, task: Task) -> int | None:
+        """Most of a failure's steps come after it is lost. Demonstrations may be quicker, so do not count."""
+        if self.settings.time_limit or self.settings.algo != "auto" or task.physical:
+            return self.settings.time_limit
+        earlier = [episode.summary for episode in self.inherited.episodes if episode.decisions]
+        lengths = [each.steps for each in (*earlier, *self.played) if each.success and each.task == task.name]
+        return math.ceil(PATIENCE * statistics.median(lengths)) if len(lengths) >= TIMED_SUCCESSES else None
 
     def _play(self, policy: Policy, plans: Sequence[Plan]) -> list[Episode]:
         # Later rounds rest on these outcomes, so even an error must stay as it is on resuming.
@@ -235,6 +226,7 @@ class Finetuning:
         return {
             "env_steps": totals["env_steps"],
             "reused_env_steps": sum(episode.summary.steps for episode in self.inherited.episodes),
+            "cloned_episodes": self._transfer.cloned,
             "episodes": totals["episodes"],
             "errors": totals["errors"],
             "learner": self.curve[0].get("learner") if self.curve else None,

@@ -105,6 +105,7 @@ class CloningBatch:
     obs: Arrays
     prompts: Sequence[str]
     actions: np.ndarray  # [batch, horizon, action]
+    precise: bool = False  # Fit these very episodes closely, with less of any augmentation.
 
 
 @runtime_checkable

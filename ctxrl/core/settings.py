@@ -113,7 +113,7 @@ class SacSettings(Settings):
     critics: int = setting(2, "Critics in the ensemble.", ge=1, le=100)
     sac_width: Width = setting(128, "Width of the actor and critics.")
     sac_depth: Depth = setting(2, "Hidden layers of the actor and critics.")
-    updates_per_decision: float = setting(2.0, "SAC updates for each decision made.", gt=0, le=100)
+    updates_per_decision: float = setting(2.0, "SAC updates for each decision made.", ge=0, le=100)
     discount: float = setting(0.95, "SAC's discount per decision.", gt=0, lt=1)
     actor_rate: float = setting(3e-4, "Learning rate of the actor.", gt=0)
     critic_rate: float = setting(1e-3, "Learning rate of the critics.", gt=0)
@@ -146,7 +146,7 @@ class SacSettings(Settings):
 class LearningSettings(Settings):
     algo: Literal["auto", "residual", "dsrl", "dsrl-na", "rlpd", "best-of-n", "ppo"] = setting(
         "auto",
-        "auto clones earlier successes, then chooses dsrl or residual. Or name one of those, dsrl-na, "
+        "auto clones successes, beside dsrl or residual. Or name one of those, dsrl-na, "
         "rlpd, best-of-n or ppo.",
     )
     steps: int = setting(20_000, "Environment steps. Episodes under way are finished.", ge=0, le=10**9)
@@ -155,14 +155,17 @@ class LearningSettings(Settings):
     opening_episodes: SmallCount | None = setting(
         None, "Episodes of the base policy before any update. By default, a round, up to 10."
     )
-    time_limit: Count | None = setting(None, "End training episodes at this step, if the task allows more.")
+    time_limit: Count | None = setting(
+        None, "End training episodes at this step. By default, auto ends them at twice a success's length."
+    )
     until: float | None = setting(
         None,
         f"Stop once the last {RECENT_EPISODES} episodes succeed at this rate, even with steps left.",
         gt=0,
         le=1,
     )
-    clone_updates: Count = setting(800, "Gradient steps of cloning.")
+    clone_updates: Count = setting(400, "Gradient steps of each cloning.")
+    reclone: bool = setting(True, "Let auto clone again whenever the successes have grown by half.")
     best_of: int = setting(16, "N, the chunks that best-of-n chooses among.", ge=2, le=256)
 
 

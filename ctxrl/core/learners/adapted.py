@@ -41,6 +41,8 @@ class Adapted(ABC, Generic[Network]):
             )
             self.obs_keys = sorted({*base.obs_keys, *network.situation.sizes})
             self.trainable_parameters = base.trainable_parameters
+            if network.situation.encoder is getattr(base, "encoder", None):
+                self.encoder = network.situation.encoder
 
     @property
     def identity(self) -> str:

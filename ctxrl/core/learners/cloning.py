@@ -72,7 +72,12 @@ def _words(episode: Episode, step: int, labels: Labels, known: frozenset[str]) -
 
 
 def clone(
-    policy: CloneablePolicy, sources: Sequence[Examples], updates: int, seed: int, snapshot_path: Path
+    policy: CloneablePolicy,
+    sources: Sequence[Examples],
+    updates: int,
+    seed: int,
+    snapshot_path: Path,
+    precise: bool = False,
 ) -> float:
     """Train on equal shares of each source, resuming from the snapshot if any. Returns the final loss."""
     policy.learn_instructions(sorted({label for source in sources for label in source.labels.flat}))
@@ -85,7 +90,8 @@ def clone(
         for step in range(done, updates):
             step_seed = derive_seed(seed, "cloning", step)
             rng = np.random.default_rng(step_seed)
-            batch = _join([source.sample(policy.cloning_batch // len(sources), rng) for source in sources])
+            share = policy.cloning_batch // len(sources)
+            batch = _join([source.sample(share, rng) for source in sources], precise)
             loss = policy.cloning_loss(batch, torch.Generator().manual_seed(step_seed))
             if not loss.isfinite():
                 raise CtxrlError(f"the cloning loss is not finite at update {step}")
@@ -108,9 +114,10 @@ def _schedule(fraction: float) -> float:
     return min(fraction / WARM_UP, 0.5 + 0.5 * math.cos(math.pi * fraction))
 
 
-def _join(batches: Sequence[CloningBatch]) -> CloningBatch:
+def _join(batches: Sequence[CloningBatch], precise: bool) -> CloningBatch:
     return CloningBatch(
         {key: np.concatenate([batch.obs[key] for batch in batches]) for key in batches[0].obs},
         [prompt for batch in batches for prompt in batch.prompts],
         np.concatenate([batch.actions for batch in batches]),
+        precise,
     )

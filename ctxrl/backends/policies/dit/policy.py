@@ -22,7 +22,7 @@ from ctxrl.core.threads import use_threads_for
 from ctxrl.core.vision import Encoder, Encoders, is_proprioception
 
 WEIGHTS = "model.safetensors"
-STATE_NOISE = 0.1
+STATE_NOISE, PRECISE_STATE_NOISE = 0.1, 0.03
 # In demonstrations the scene alone tells what comes next, so a policy learns to ignore its prompt.
 # Swapping this share of the scene's features between samples makes the words worth reading.
 SCENE_SWAP = 0.2
@@ -172,10 +172,12 @@ class DitPolicy:
 
     def cloning_loss(self, batch: CloningBatch, generator: torch.Generator) -> torch.Tensor:
         state = self._state(batch.obs)
-        swapped = (torch.rand(state.shape, generator=generator) < SCENE_SWAP) & self._is_scene
-        donors = torch.randperm(len(state), generator=generator).to(self._device)
-        state = torch.where(swapped.to(self._device), state[donors], state)
-        state = state + STATE_NOISE * torch.randn(state.shape, generator=generator).to(self._device)
+        if not batch.precise:
+            swapped = (torch.rand(state.shape, generator=generator) < SCENE_SWAP) & self._is_scene
+            donors = torch.randperm(len(state), generator=generator).to(self._device)
+            state = torch.where(swapped.to(self._device), state[donors], state)
+        blur = PRECISE_STATE_NOISE if batch.precise else STATE_NOISE
+        state = state + blur * torch.randn(state.shape, generator=generator).to(self._device)
         actions = self.network.action_normaliser(self._tensor(batch.actions))
         prompts, rows = np.unique(batch.prompts, return_inverse=True)  # A batch repeats a few.
         context = self.network.context(state, self._words(prompts.tolist()), torch.from_numpy(rows))

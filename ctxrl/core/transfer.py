@@ -1,0 +1,98 @@
+"""`auto`'s cloning: every success so far, under whatever prompt, is taught under the original one."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+
+from ctxrl.core.episode import Episode, Summary
+from ctxrl.core.learners.cloning import Examples, clone
+from ctxrl.core.protocols import CloneablePolicy, Policy
+from ctxrl.core.rewards.svm import Discriminator
+from ctxrl.core.settings import LearningSettings
+from ctxrl.core.vision import compact_for
+
+log = logging.getLogger(__name__)
+
+SHARES_OF_SUCCESSES = 3  # For each share of rehearsal.
+# Cloning is repeated once there are this many times as many successes, and at least this many more.
+GROWTH, LEAST_GAIN = 1.5, 5
+MOST_SUCCESSES = 200  # Of the run's own, for each task. From there on only RL changes the policy.
+
+
+@dataclass(frozen=True)
+class Inheritance:
+    """What earlier stages have paid for already."""
+
+    episodes: Sequence[Episode] = ()  # Of the tasks being learned, under any prompt.
+    rehearsal: Sequence[Episode] = ()  # What the policy must not forget.
+    discriminator: Discriminator | None = None
+    pools: Mapping[str, Sequence[str]] = field(default_factory=dict)  # By task, best first.
+
+    def worth_cloning(self, summary: Summary) -> bool:
+        """Successes are, unless the user has struck their prompt from the pool."""
+        wanted = [summary.original_prompt, *self.pools.get(summary.task, [summary.prompt])]
+        return summary.success and summary.prompt in wanted
+
+
+@dataclass
+class Transfer:
+    """Trains `policy` in place. Each cloning starts from its first weights, or overfitting would pile up."""
+
+    policy: Policy
+    inherited: Inheritance
+    tasks: Sequence[str]
+    settings: LearningSettings
+    seed: int
+    directory: Path
+    read: Callable[[Summary], Episode]
+
+    def __post_init__(self) -> None:
+        self.cloned = 0  # Episodes, in the latest cloning.
+        self._active = self.settings.algo == "auto" and isinstance(self.policy, CloneablePolicy)
+        self._earlier = [
+            each for each in self.inherited.episodes if self.inherited.worth_cloning(each.summary)
+        ]
+        self._first_weights: list[torch.Tensor] = []
+        self._latest = self._snapshot(0)
+
+    def begin(self) -> None:
+        if self._active and self._earlier:
+            self.clone([], self.policy)
+        elif self.settings.algo == "auto" and self._earlier:
+            log.info("this policy has no cloning loss, so RL begins at once")
+
+    def is_due(self, played: Sequence[Summary]) -> bool:
+        own = sum(summary.success for summary in played)
+        enough = len(self._earlier) + own >= max(GROWTH * self.cloned, self.cloned + LEAST_GAIN)
+        return self._active and self.settings.reclone and enough and own <= MOST_SUCCESSES * len(self.tasks)
+
+    def clone(self, played: Sequence[Summary], through: Policy) -> None:
+        """`through` is the policy with whatever RL has added. Done before, this only restores its weights."""
+        assert isinstance(through, CloneablePolicy)
+        weights = through.trainable_parameters()
+        self._first_weights = self._first_weights or [each.detach().cpu().clone() for each in weights]
+        for weight, first in zip(weights, self._first_weights, strict=True):
+            weight.detach().copy_(first)
+        own = (self.read(summary) for summary in played if summary.success)
+        successes = [*self._earlier, *(replace(each, obs=compact_for(through, each.obs)) for each in own)]
+        self.cloned, self._latest = len(successes), self._snapshot(len(played))
+        log.info("cloning %d successes under the original prompt", self.cloned)
+        rehearsal = self.inherited.rehearsal
+        successes += [each for each in rehearsal if self._demonstrates(each.summary)]
+        sources = [Examples(successes, through, "original")] * SHARES_OF_SUCCESSES
+        sources += [Examples(rehearsal, through, "known")] if rehearsal else []
+        clone(through, sources, self.settings.clone_updates, self.seed, self._latest, precise=True)
+
+    def tidy(self) -> None:
+        """Once the round is safe, resuming needs only the first cloning and the latest."""
+        for path in set(self.directory.glob("cloning-*.safetensors")) - {self._latest}:
+            path.unlink()
+
+    def _demonstrates(self, summary: Summary) -> bool:
+        return summary.success and summary.task in self.tasks and summary.prompt == summary.original_prompt
+
+    def _snapshot(self, played: int) -> Path:
+        return self.directory / (f"cloning-{played}.safetensors" if played else "cloning.safetensors")
