@@ -1,6 +1,6 @@
 """Every command's wall time, start-up included: python benchmarks/commands.py [LARGE]
 
-LARGE is the large store's episodes, 1,000 by default. The share of `eval`'s CPU time needs `pip install py-spy`.
+LARGE is the large store's episodes, 1,000 by default. It needs `pip install py-spy`.
 """
 
 import contextlib
@@ -101,7 +101,10 @@ if __name__ == "__main__":
         for name, command in cases(large).items():
             results[name] = {"command": command} | timed(command)
             print(name, results[name], flush=True)
-        for name, command in (("state", "eval suite-base --episodes 3"), ("pixels", "eval seeing --episodes 20")):
+        for name, command in (
+            ("state", "eval suite-base --episodes 3"),
+            ("pixels", "eval seeing --episodes 20"),
+        ):
             results[f"shares, {name}"] = {"command": command} | shares(command)
             print(name, results[f"shares, {name}"], flush=True)
     save("commands", results)

@@ -34,7 +34,7 @@ from ctxrl.backends.workers.local import LocalWorkers
 from ctxrl.core import flow
 from ctxrl.core.evaluation import plan_episodes
 from ctxrl.core.files import write_json
-from ctxrl.core.rollout import Rollouts
+from ctxrl.core.rollout import WorkerRollouts
 from ctxrl.datasets.store import Store
 
 PARTS = ("plain", "actions", "updates", "evaluation")
@@ -145,7 +145,7 @@ class Benchmark:
         watch = ["nvidia-smi", f"--id={card}", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits"]
         free = gpus.memory()[card].free
         with tempfile.TemporaryDirectory() as folder, LocalWorkers(WORKERS) as workers:
-            rollouts = Rollouts(workers, Store(Path(folder)), policy.view)
+            rollouts = WorkerRollouts(workers, Store(Path(folder)), policy.view)
             rollouts.run(plans[:WORKERS], policy)
             with subprocess.Popen([*watch, "--loop-ms=200"], stdout=subprocess.PIPE, text=True) as monitor:
                 try:

@@ -81,11 +81,13 @@ WARM_METHODS = {
 
 # On two of the tuning tasks, and without that time limit, so that `auto` runs as it does by default.
 ABLATED = (
-    Target("libero_90/33", "microwave", "Close the microwave", cold=True, budget=12_000),
+    Target("libero_90/33", "microwave", "Close the microwave", cold=True),
     Target("libero_90/17", "kitchen", "Middle bowl on the back one", budget=12_000),
 )
 ABLATIONS = {
     "whole": Method("`auto`", ""),
+    "no-search": Method("Without the search", "", searches=False),
+    "no-cloning": Method("Without any cloning", f"--algo dsrl {LIMITED}"),
     "no-reclone": Method("Without later cloning", "--no-reclone"),
     "no-rl": Method("Without RL", "--updates-per-decision 0 --reward outcome"),
     "no-svm": Method("Without SVM", "--reward outcome"),

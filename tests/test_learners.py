@@ -19,7 +19,7 @@ from ctxrl.core.learners.sac import Actor, QLearning, Sac, Transitions
 from ctxrl.core.learners.steering import SteeredPolicy, Steering
 from ctxrl.core.protocols import View
 from ctxrl.core.rewards.outcome import Reward
-from ctxrl.core.rollout import Rollouts
+from ctxrl.core.rollout import WorkerRollouts
 from ctxrl.core.settings import FinetuneSettings, SacSettings
 from ctxrl.core.tensors import load_tensors, save_tensors
 from ctxrl.datasets.store import Store
@@ -132,7 +132,7 @@ def test_every_learner_runs_with_every_reward_and_each_reward_matters(algo, toy_
             algo=algo, reward=reward, iterations=1, round_episodes=3, updates_per_decision=0.2, best_of=2
         )
         folder, base = tmp_path / reward, load_policy(str(toy_base), tasks, "cpu")
-        rollouts = Rollouts(workers, Store(folder), View())
+        rollouts = WorkerRollouts(workers, Store(folder), View())
         run = Finetuning(base, tasks, Inheritance(shown), rollouts, settings, 0, folder, CPU, judge=Clock())
         policy, results = run.run()
         assert (results["discriminator_updates"] > 0) == (reward != "outcome")

@@ -182,7 +182,7 @@ def test_a_vlm_judges_from_a_picture_and_is_asked_again_after_nonsense(monkeypat
     with (
         chat_server.serving(lambda request: chat_server.completion(next(replies)), monkeypatch) as requests,
         stand_in() as server,
-        pytest.raises(CtxrlError, match="no usable verdict"),
+        pytest.raises(CtxrlError, match="no usable reply"),
     ):
         on_arm(server, episodes=3, label_cmd=None, label_vlm="openai:judge")
     assert [

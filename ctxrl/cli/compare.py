@@ -1,5 +1,6 @@
 from typing import TYPE_CHECKING, Annotated, Any
 
+from ctxrl.cli.inputs import expand_stdin
 from ctxrl.cli.options import POSITIONAL, Text
 from ctxrl.cli.output import as_text, score_cells, table
 from ctxrl.core.errors import UsageError
@@ -19,7 +20,6 @@ def run(options: Options) -> dict[str, Any]:
     """Test whether B succeeds more or less often than A, on the episodes that they share."""
     import numpy as np
 
-    from ctxrl.cli.wiring import expand_stdin
     from ctxrl.core.comparison import compare_by_task, pair_up
     from ctxrl.datasets.artifact import simulator_change
     from ctxrl.datasets.lineage import open_store

@@ -107,7 +107,7 @@ def _task(spec: str, ray: str | None) -> str:
     from ctxrl.backends.envs import resolve_tasks
     from ctxrl.backends.workers import cluster
     from ctxrl.backends.workers.local import LocalWorkers
-    from ctxrl.core.jobs import Crash, Look
+    from ctxrl.core.jobs import Look, run_alone
 
     task = resolve_tasks([spec])[0]
     if task.physical:
@@ -122,10 +122,7 @@ def _task(spec: str, ray: str | None) -> str:
     else:
         gpus.claim_for_renderers("auto", 1)
     with (cluster.RayWorkers if ray else LocalWorkers)(1, PROBE_SECONDS) as worker:
-        worker.send(0, Look(task))
-        ((_, frames),) = worker.receive()
-    if isinstance(frames, Crash):
-        raise CtxrlError(f"{frames.reason}; if that is the renderer, try MUJOCO_GL=osmesa")
+        frames = run_alone(Look(task), worker, "it failed (if in the renderer, try MUJOCO_GL=osmesa)")
     if blank := [camera for camera, frame in frames.items() if frame.min() == frame.max()]:
         raise CtxrlError(f"{blank[0]} is blank; choose another MUJOCO_EGL_DEVICE_ID, or MUJOCO_GL=osmesa")
     return f"renders {', '.join(frames)}" if frames else "runs, and has no cameras"
@@ -154,7 +151,7 @@ def _vlm(options: Options) -> str:
     import numpy as np
 
     from ctxrl.backends.vlms import load_chat_model
-    from ctxrl.backends.vlms.supervisor import Question
+    from ctxrl.backends.vlms.chat import Question
 
     if options.vlm == "offline":
         return "needs no model"

@@ -4,6 +4,7 @@ import logging
 import sys
 from typing import Annotated, Any
 
+from ctxrl.cli.inputs import one_input
 from ctxrl.cli.options import POLICY_HELP, POSITIONAL, EpisodeOptions, Text
 from ctxrl.cli.output import score_cells, table
 from ctxrl.core.errors import BusyError, UsageError
@@ -70,7 +71,6 @@ def _evaluate(options: Options) -> dict[str, Any]:
 
 def _evaluate_checkpoints(options: Options) -> dict[str, Any]:
     """Each is an ordinary evaluation in a subfolder. The result is the newest one's, with the history."""
-    from ctxrl.cli.wiring import one_input
     from ctxrl.core.files import write_text
     from ctxrl.datasets.artifact import Artifact, produce
     from ctxrl.datasets.checkpoints import CHECKPOINTS, finished, numbered

@@ -2,6 +2,7 @@ import logging
 from pathlib import Path
 from typing import Annotated, Any
 
+from ctxrl.cli.inputs import one_input
 from ctxrl.cli.options import POSITIONAL, Text
 from ctxrl.core.errors import UsageError
 from ctxrl.core.settings import Settings, setting
@@ -18,7 +19,6 @@ class Options(Settings):
 
 def run(options: Options) -> dict[str, Any]:
     """Write a Pi0.5 or Pi0 policy as a whole checkpoint that openpi loads."""
-    from ctxrl.cli.wiring import one_input
 
     if not options.policy or not options.out:
         raise UsageError("name a policy and a new folder: ctxrl export POLICY --out DIR")

@@ -2,6 +2,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+from ctxrl.cli.inputs import FOR_TRAINING, one_input
 from ctxrl.cli.options import POSITIONAL, RolloutOptions, Text
 from ctxrl.core.errors import UsageError
 from ctxrl.core.settings import FinetuneSettings, VlmSettings, setting
@@ -23,7 +24,7 @@ class Options(VlmSettings, FinetuneSettings, RolloutOptions):
 
 def run(options: Options) -> dict[str, Any]:
     """Improve a policy under the original prompt, reusing earlier rollouts."""
-    from ctxrl.cli.wiring import one_input, set_up
+    from ctxrl.cli.wiring import set_up
     from ctxrl.core import ranks
     from ctxrl.datasets.artifact import Artifact
 
@@ -31,7 +32,7 @@ def run(options: Options) -> dict[str, Any]:
         raise UsageError("only PPO runs on several processes; give --algo ppo, or leave out torchrun")
     out = None if ranks.is_helper() else options.out
     options = options.model_copy(update={"device": ranks.own_device(options.device), "out": out})
-    source = Artifact.open(one_input(options.artifact)) if options.artifact else None
+    source = Artifact.open(one_input(options.artifact, FOR_TRAINING)) if options.artifact else None
     kind = source and source.manifest.kind
     if kind in ("demo", "history") or (kind == "policy" and options.policy):
         raise UsageError(

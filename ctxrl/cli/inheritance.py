@@ -26,7 +26,6 @@ log = logging.getLogger(__name__)
 
 def completed(options: "Options", stores: list[Artifact], discriminators: list[Artifact]) -> "Options":
     """With what the input implies."""
-
     implied: dict[str, Any] = {}
     if options.algo == "rlpd":
         if options.policy:
@@ -46,7 +45,6 @@ def completed(options: "Options", stores: list[Artifact], discriminators: list[A
 
 
 def _pools(setup: Setup, stores: list[Artifact], given: Path | None) -> dict[str, list[str]]:
-
     names = [task.name for task in setup.tasks]
     sources = [(given, names)] if given else []
     for store in () if given else stores:
@@ -67,7 +65,6 @@ def _pools(setup: Setup, stores: list[Artifact], given: Path | None) -> dict[str
 def inherit(
     setup: Setup, options: "Options", stores: list[Artifact], discriminators: list[Artifact]
 ) -> Inheritance:
-
     images, names = setup.view.obs == "pixels", {task.name for task in setup.tasks}
     episodes = [episode for episode in stream_episodes(stores, images) if episode.summary.task in names]
     if stores and not episodes:

@@ -3,8 +3,9 @@ import dataclasses
 import logging
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+from ctxrl.cli.inputs import one_input
 from ctxrl.cli.options import POSITIONAL, LabelOptions, RunOptions, Text
-from ctxrl.core.errors import BusyError, UsageError
+from ctxrl.core.errors import UsageError
 from ctxrl.core.settings import setting
 
 if TYPE_CHECKING:
@@ -29,15 +30,12 @@ class Options(LabelOptions):
 
 def run(options: Options) -> dict[str, Any]:
     """Label an arm's stored episodes, or correct their labels. The arm is not needed."""
-    import filelock
-
     from ctxrl.backends.attendants.hooks import VERDICTS
     from ctxrl.backends.attendants.operator import at_terminal, require_terminal
     from ctxrl.cli.arm import load_labeller
-    from ctxrl.cli.wiring import one_input
     from ctxrl.core.episode import Label
     from ctxrl.core.evaluation import tally
-    from ctxrl.datasets.artifact import Artifact
+    from ctxrl.datasets.artifact import Artifact, lock
     from ctxrl.datasets.lineage import open_store
 
     if not options.store:
@@ -47,10 +45,7 @@ def run(options: Options) -> dict[str, Any]:
     artifact = Artifact.open(one_input(options.store))
     store, labeller = open_store(artifact), load_labeller(options, options.device)
     with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(filelock.FileLock(artifact.path / ".lock", blocking=False))
-        except filelock.Timeout:
-            raise BusyError(f"another run is writing to {artifact.path}") from None
+        stack.enter_context(lock(artifact.path))
         chosen = _chosen(store.summaries(), options.episode)
         if chosen and not (labeller or options.outcome):
             require_terminal("--episode with --outcome, --label-cmd or --label-vlm")

@@ -1,5 +1,6 @@
 from typing import Annotated, Any, Literal
 
+from ctxrl.cli.inputs import one_input
 from ctxrl.cli.options import POSITIONAL, RunOptions, Text
 from ctxrl.core.errors import UsageError
 from ctxrl.core.settings import Count, VisionSettings, setting
@@ -26,7 +27,7 @@ class Options(VisionSettings, RunOptions):
 
 def run(options: Options) -> dict[str, Any]:
     """Clone the successful episodes of stores into a policy."""
-    from ctxrl.cli.wiring import one_input, open_stores
+    from ctxrl.cli.wiring import open_stores
 
     if options.policy and (
         options.preset or options.text_encoder or "image_encoder" in options.model_fields_set

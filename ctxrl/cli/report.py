@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Any
 
+from ctxrl.cli.inputs import one_input
 from ctxrl.cli.options import POSITIONAL, Text
 from ctxrl.core.errors import UsageError
 from ctxrl.core.settings import Settings, setting
@@ -20,7 +21,6 @@ class Options(Settings):
 
 def run(options: Options) -> dict[str, Any]:
     """Write one self-contained page about an artifact."""
-    from ctxrl.cli.wiring import one_input
     from ctxrl.core.files import write_text
     from ctxrl.datasets.artifact import Artifact
 

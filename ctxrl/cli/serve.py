@@ -3,6 +3,7 @@ from typing import Annotated
 
 from pydantic import StringConstraints
 
+from ctxrl.cli.inputs import one_input
 from ctxrl.cli.options import POSITIONAL, RunOptions, Text
 from ctxrl.cli.serving import Prepared
 from ctxrl.core.errors import UsageError
@@ -27,7 +28,6 @@ class Options(Settings):
 
 def prepare(options: Options) -> Prepared:
     """Serve a policy over openpi's protocol. OPENPI_API_KEY, if set, is required of clients."""
-    from ctxrl.cli.wiring import one_input
 
     if not options.policy:
         raise UsageError("name a policy to serve: its folder, or pi05:PATH_OR_HUB_ID")

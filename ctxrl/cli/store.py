@@ -1,5 +1,6 @@
 from typing import TYPE_CHECKING, Annotated, Any
 
+from ctxrl.cli.inputs import one_input
 from ctxrl.cli.options import POSITIONAL, Text
 from ctxrl.cli.output import as_text, table
 from ctxrl.core.errors import UsageError
@@ -24,7 +25,6 @@ def info(options: InfoOptions) -> dict[str, Any]:
 
 
 def open_named_store(given: str | None) -> "Store":
-    from ctxrl.cli.wiring import one_input
     from ctxrl.datasets.artifact import Artifact
     from ctxrl.datasets.lineage import open_store
 

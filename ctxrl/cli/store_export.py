@@ -33,6 +33,7 @@ class Options(Settings):
 
 def run(options: Options) -> dict[str, Any]:
     """Write a store as one robomimic file, or as a LeRobot dataset."""
+    from ctxrl.backends.envs.revisit import can_revisit
     from ctxrl.cli.store import open_named_store
     from ctxrl.core.evaluation import tally
     from ctxrl.datasets.artifact import new_run_path
@@ -56,7 +57,8 @@ def run(options: Options) -> dict[str, Any]:
         )
 
     if options.format == "robomimic":
-        write_robomimic(out, store, _every_step(store, summaries, options))
+        robosuite = all(can_revisit(summary.task) for summary in summaries if usable(summary))
+        write_robomimic(out, store, _every_step(store, summaries, options), robosuite)
     else:
         if not importlib.util.find_spec("pyarrow"):
             raise UsageError(

@@ -1,6 +1,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+from ctxrl.cli.inputs import expand_stdin
 from ctxrl.cli.options import POSITIONAL, Prompt, Text
 from ctxrl.core.settings import Settings, setting
 
@@ -24,7 +25,6 @@ class Options(Settings):
 def run(options: Options) -> dict[str, Any]:
     """Make a store from LIBERO, robomimic or robosuite demonstrations."""
     from ctxrl.cli.importing import Import
-    from ctxrl.cli.wiring import expand_stdin
 
     artifact = Import(expand_stdin(options.files), options).into(options.out)
     return {"path": str(artifact.path), **(artifact.manifest.results or {})}

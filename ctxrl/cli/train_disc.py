@@ -1,11 +1,17 @@
+import dataclasses
 import logging
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 from ctxrl.cli.options import POSITIONAL, RunOptions, Text
 from ctxrl.core.settings import DiscriminatorSettings, setting
 
+if TYPE_CHECKING:
+    from ctxrl.core.rewards.heldout import Trace
+
 log = logging.getLogger(__name__)
 
+HELDOUT, PLOT = "heldout.json", "reward.png"
 SCORES = (
     "on {heldout_episodes} held-out episodes: AUC {heldout_auc:.3f} (the time alone, {time_only_auc:.3f}), "
     "calibration error {calibration_error:.2f}, {clipped_share:.0%} of steps clipped"
@@ -29,7 +35,6 @@ def run(options: Options) -> dict[str, Any]:
     from ctxrl.core.vision import compact
     from ctxrl.datasets.artifact import produce
     from ctxrl.datasets.lineage import frame_side, stream_episodes
-    from ctxrl.datasets.traces import write_traces
 
     encoder = choose_encoder(options.image_encoder, bool(frame_side(stores)), options.device)
     # Each episode's frames are dropped as soon as they are encoded.
@@ -43,8 +48,22 @@ def run(options: Options) -> dict[str, Any]:
             return artifact.finish(results)
         discriminator, traces, results = train_discriminator(episodes, encoder, options, options.seed)
         discriminator.save(artifact.path)
-        plot = write_traces(artifact.path, traces, options)
+        _write_traces(artifact.path, traces, options)
         if results["heldout_auc"] is not None:
             log.info(SCORES.format(**results))
-            log.info("the reward along them: %s", plot)
+            log.info("the reward along them: %s", artifact.path / PLOT)
         return artifact.finish(results)
+
+
+def _write_traces(folder: Path, traces: list["Trace"], options: Options) -> None:
+    import torch
+
+    from ctxrl.cli.pages import charts
+    from ctxrl.core.files import atomic, write_json
+    from ctxrl.core.rewards.svm import shaped
+
+    records = [dataclasses.asdict(trace) for trace in traces]
+    write_json(folder / HELDOUT, records)
+    bonuses = [record | {"bonus": shaped(torch.tensor(record["logits"]), options)} for record in records]
+    with atomic(folder / PLOT) as temporary:
+        temporary.write_bytes(charts.drawn(charts.reward_traces(bonuses, "bonus", "bonus"), "png"))

@@ -11,10 +11,11 @@ from ctxrl.backends.envs import resolve_tasks
 from ctxrl.backends.policies import canonical_spec, load_policy, policy_artifact
 from ctxrl.backends.workers import cluster
 from ctxrl.backends.workers.local import LocalWorkers
+from ctxrl.cli.inputs import FOR_ACTING, FOR_TRAINING, expand_stdin, one_input
 from ctxrl.cli.options import MOST_DEFAULT_WORKERS, ArmOptions, RolloutOptions
 from ctxrl.core.errors import UsageError
 from ctxrl.core.protocols import Demonstrator, Policy, Task, View, check_prompt
-from ctxrl.core.rollout import Rollouts
+from ctxrl.core.rollout import Rollouts, WorkerRollouts
 from ctxrl.datasets import lineage
 from ctxrl.datasets.artifact import Artifact, check_free
 from ctxrl.datasets.store import Store
@@ -22,39 +23,13 @@ from ctxrl.datasets.store import Store
 if TYPE_CHECKING:
     from ctxrl.cli.arm import ArmSetup
 
-LONGEST_INPUT = 1 << 20
-
-
-def expand_stdin(given: Sequence[str]) -> list[str]:
-    """Replace `-` by the lines of standard input. Call it first: all stages of a pipeline start at once."""
-    if "-" not in given:
-        return list(given)
-    content = sys.stdin.buffer.read(LONGEST_INPUT + 1) if sys.stdin else b""
-    lines = [
-        line.strip() for line in content.decode("utf-8-sig", "surrogateescape").split("\n") if line.strip()
-    ]
-    if not lines:
-        raise UsageError(
-            "standard input is empty, but '-' needs an artifact's path; did an earlier stage fail?"
-        )
-    if len(content) > LONGEST_INPUT or lines[0].startswith("{") or b"\0" in content:
-        raise UsageError("standard input should hold an artifact's path; drop --json from the stage before")
-    return [path for item in given for path in (lines if item == "-" else [item])]
-
-
-def one_input(given: str) -> str:
-    paths = expand_stdin([given])
-    if len(paths) > 1:
-        raise UsageError(f"standard input holds {len(paths)} lines, but this command takes one path")
-    return paths[0]
-
 
 def open_stores(given: Sequence[str]) -> list[Artifact]:
     if not given:
         raise UsageError("name at least one store, or - to read its path from standard input")
     from ctxrl.cli.importing import open_or_import
 
-    return [open_or_import(path) for path in expand_stdin(given)]
+    return [open_or_import(path) for path in expand_stdin(given, FOR_TRAINING)]
 
 
 @dataclass(frozen=True)
@@ -99,7 +74,7 @@ class Setup:
                 yield rollouts
         else:
             with _workers(self.options) as workers:
-                yield Rollouts(workers, Store(artifact.path), self.view)
+                yield WorkerRollouts(workers, Store(artifact.path), self.view)
 
 
 def _workers(options: RolloutOptions) -> LocalWorkers | cluster.RayWorkers:
@@ -114,7 +89,7 @@ def set_up(options: RolloutOptions, source: Artifact | None = None) -> Setup:
 
     With --dry-run, the command ends here, before it has written anything.
     """
-    spec = one_input(options.policy) if options.policy else source and lineage.policy_spec(source)
+    spec = one_input(options.policy, FOR_ACTING) if options.policy else source and lineage.policy_spec(source)
     if options.out:
         check_free(options.out)
     tasks = resolve_tasks(options.task)

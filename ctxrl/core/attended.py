@@ -6,15 +6,15 @@ import logging
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import Protocol, cast
 
 import numpy as np
 
 from ctxrl.core.episode import Episode, EpisodeStore, Label, Plan, Summary
 from ctxrl.core.errors import CtxrlError
-from ctxrl.core.jobs import Ask, Crash, Film, Play, Recording, Request, stack
-from ctxrl.core.protocols import Arrays, Demonstrator, Env, Policy, View, is_image
-from ctxrl.core.rollout import Flight, Rollouts, decide
+from ctxrl.core.jobs import Ask, Play, Recording, stack
+from ctxrl.core.protocols import Arrays, Demonstrator, Env, Policy, View
+from ctxrl.core.rollout import Flight, OnEpisode, Rollouts, decide
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ class AttendedRollouts(Rollouts):
         early_label: Callable[[], Label | None],
     ) -> None:
         """`early_label` is asked before every step, and a label from it ends the episode."""
-        super().__init__(_StoredFrames(store), store, view)
+        super().__init__(store, view, workers=None)
         self._robot, self._stagehand = robot, stagehand
         self._labeller, self._early_label = labeller, early_label
 
@@ -81,7 +81,7 @@ class AttendedRollouts(Rollouts):
         self,
         plans: Sequence[Plan],
         policy: Policy | Demonstrator,
-        on_episode: Callable[[Summary], None] = lambda summary: None,
+        on_episode: OnEpisode = lambda summary: None,
         retry_stored_errors: bool = True,
     ) -> list[Summary]:
         summaries = []
@@ -167,31 +167,11 @@ def cast_for(plan: Plan, policy: Policy | Demonstrator, view: View) -> tuple[Pla
     flight = Flight(plan)
 
     def ask(obs: Arrays) -> np.ndarray:
-        assert not isinstance(policy, Demonstrator)
-        ((_, actions),) = decide(policy, {0: obs}, {0: flight})
+        ((_, actions),) = decide(cast(Policy, policy), {0: obs}, {0: flight})
         return actions
 
     demonstrator = policy if isinstance(policy, Demonstrator) else None
     return Play(plan, view, policy.identity, demonstrator), flight, ask
-
-
-class _StoredFrames:
-    """In the workers' place. A real scene cannot be rendered again, so a film is cut from its episode."""
-
-    size = 1
-
-    def __init__(self, store: EpisodeStore) -> None:
-        self._store, self._frames = store, np.empty(0)
-
-    def send(self, worker: int, message: Play | Film | np.ndarray) -> None:
-        assert isinstance(message, Film)
-        episode = self._store.read(message.summary, images=True)
-        camera = next(key for key in sorted(episode.obs) if is_image(key) and episode.final_obs[key].any())
-        frames = np.concatenate([episode.obs[camera], episode.final_obs[camera][None]])
-        self._frames = frames[np.linspace(0, len(frames) - 1, len(message.states)).round().astype(int)]
-
-    def receive(self) -> list[tuple[int, Request | Crash | Episode | np.ndarray]]:
-        return [(0, self._frames)]
 
 
 def _reason(error: BaseException) -> str:

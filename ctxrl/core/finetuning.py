@@ -16,11 +16,10 @@ from ctxrl.core.episode import Episode, Plan, Summary, derive_seed
 from ctxrl.core.errors import CtxrlError
 from ctxrl.core.evaluation import score
 from ctxrl.core.features import Situation
-from ctxrl.core.jobs import Film, run_films
 from ctxrl.core.learners.choice import LEARNERS, choose_learner
 from ctxrl.core.learners.protocol import Learner, Start
 from ctxrl.core.progress import progress
-from ctxrl.core.protocols import Policy, Task, is_image
+from ctxrl.core.protocols import Policy, Task
 from ctxrl.core.rewards.baselines import GailReward, RndReward, SasrReward, SorsReward
 from ctxrl.core.rewards.gvl import GvlReward, ProgressJudge
 from ctxrl.core.rewards.outcome import Reward
@@ -129,11 +128,8 @@ class Finetuning:
         return Reward()
 
     def _film(self, episode: Episode, rows: np.ndarray) -> np.ndarray:
-        if cameras := sorted(filter(is_image, episode.obs)):
-            return episode.obs[cameras[0]][rows]
         (task,) = (task for task in self.tasks if task.name == episode.summary.task)
-        film = Film(task, episode.summary, episode.states[episode.obs_steps[rows]])
-        return run_films([film], self.rollouts.workers)[0]
+        return self.rollouts.film(task, episode, episode.obs_steps[rows])
 
     def _learner(
         self, reward: Reward, known: Sequence[Episode], opening: Sequence[Episode], snapshot: Path

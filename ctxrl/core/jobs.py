@@ -1,9 +1,9 @@
 """What a worker does with its environment. `Play` is the one loop that steps a robot."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -14,7 +14,19 @@ from ctxrl.core.protocols import Arrays, Demonstrator, Env, Task, View, is_image
 Ask = Callable[[Arrays], np.ndarray]  # An observation for the policy, and the chunk of actions it returns.
 Gate = Callable[[np.ndarray], np.ndarray | None]  # The action to take in an action's place. None ends there.
 
+Result = TypeVar("Result", covariant=True)
+
 DEMONSTRATOR_FRAME_STRIDE = 5  # As often as a VLA replans on LIBERO.
+
+
+class Job(Protocol[Result]):
+    @property
+    def task(self) -> Task: ...
+
+    @property
+    def view(self) -> View: ...
+
+    def run(self, env: Env, ask: Ask) -> Result: ...
 
 
 @dataclass(frozen=True)
@@ -108,20 +120,6 @@ class Play:
 
 
 @dataclass(frozen=True)
-class Film:
-    """Render stored states of an episode."""
-
-    task: Task
-    summary: Summary
-    states: np.ndarray
-    view: View = field(default_factory=lambda: View("pixels"))
-
-    def run(self, env: Env, ask: Ask) -> np.ndarray:
-        env.reset(self.summary.seed, self.summary.official_start)  # Fixture poses are not in the states.
-        return np.array([env.render(state) for state in self.states])
-
-
-@dataclass(frozen=True)
 class Look:
     """Render a task's first frames, to see that it can be done."""
 
@@ -137,27 +135,20 @@ class Workers(Protocol):
 
     size: int
 
-    def send(self, worker: int, message: Play | Film | np.ndarray) -> None:
+    def send(self, worker: int, message: Job[Any] | np.ndarray) -> None:
         """Give an idle worker a job, or answer its `Request`."""
 
-    def receive(self) -> list[tuple[int, Request | Crash | Episode | np.ndarray]]:
-        """Wait for at least one worker, and return all that have something to say."""
+    def receive(self) -> list[tuple[int, Any]]:
+        """Wait for at least one worker, and return each `Request`, `Crash` or result that has come."""
 
 
-def run_films(films: Sequence[Film], workers: Workers) -> list[np.ndarray]:
-    """The frames of each film, in order."""
-    waiting, clips = list(enumerate(films)), {}
-    running: dict[int, int] = {}
-    while waiting or running:
-        for worker in range(workers.size):
-            if waiting and worker not in running:
-                running[worker], film = waiting.pop()
-                workers.send(worker, film)
-        for worker, message in workers.receive():
-            if not isinstance(message, np.ndarray):
-                raise CtxrlError(f"rendering failed: {getattr(message, 'reason', message)}")
-            clips[running.pop(worker)] = message
-    return [clips[number] for number in range(len(films))]
+def run_alone(job: Job[Result], workers: Workers, failure: str) -> Result:
+    """A job that needs no policy, while the workers have no other."""
+    workers.send(0, job)
+    ((_, result),) = workers.receive()
+    if isinstance(result, Crash):
+        raise CtxrlError(f"{failure}: {result.reason}")
+    return result
 
 
 def stack(rows: list[Arrays]) -> Arrays:

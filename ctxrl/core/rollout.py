@@ -1,6 +1,7 @@
 """The rollout engine: workers step the simulators, and the policy serves them in batches."""
 
 import logging
+from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,13 +12,16 @@ import numpy as np
 
 from ctxrl.core.episode import Episode, EpisodeStore, Plan, Summary, derive_seed
 from ctxrl.core.errors import CtxrlError
+from ctxrl.core.films import own_frames, rendered
 from ctxrl.core.jobs import Crash, Play, Request, Workers, stack
-from ctxrl.core.protocols import Arrays, Demonstrator, Policy, View
+from ctxrl.core.protocols import Arrays, Demonstrator, Policy, Task, View
 
 log = logging.getLogger(__name__)
 
 ATTEMPTS = 2
 ERRORS_IN_A_ROW = 10  # More than this is a broken setup, not bad luck.
+
+OnEpisode = Callable[[Summary], None]
 
 
 @dataclass
@@ -29,11 +33,31 @@ class Flight:
     decisions: list[Arrays] = field(default_factory=list)
 
 
-class Rollouts:
+class Rollouts(ABC):
     """Runs planned episodes into a store. One that is there already is not run again."""
 
+    def __init__(self, store: EpisodeStore, view: View, workers: Workers | None) -> None:
+        self.store, self.view, self._renderers = store, view, workers
+
+    @abstractmethod
+    def run(
+        self,
+        plans: Sequence[Plan],
+        policy: Policy | Demonstrator,
+        on_episode: OnEpisode = ...,
+        retry_stored_errors: bool = ...,
+    ) -> list[Summary]:
+        """The summaries of `plans`, in their order."""
+
+    def film(self, task: Task, episode: Episode, steps: np.ndarray) -> np.ndarray:
+        frames = own_frames(episode, steps)
+        return rendered(task, episode, steps, self._renderers) if frames is None else frames
+
+
+class WorkerRollouts(Rollouts):
     def __init__(self, workers: Workers, store: EpisodeStore, view: View) -> None:
-        self.workers, self.store, self.view = workers, store, view
+        super().__init__(store, view, workers)
+        self.workers = workers
         self._loaded: dict[int, str] = {}  # The task that each worker ran last.
         self._errors_in_a_row = 0
 
@@ -41,10 +65,9 @@ class Rollouts:
         self,
         plans: Sequence[Plan],
         policy: Policy | Demonstrator,
-        on_episode: Callable[[Summary], None] = lambda summary: None,
+        on_episode: OnEpisode = lambda summary: None,
         retry_stored_errors: bool = True,
     ) -> list[Summary]:
-        """The summaries of `plans`, in their order."""
         done: dict[tuple[str, int], Summary] = {}
         queues: dict[str, deque[Plan]] = {}
         for plan in plans:

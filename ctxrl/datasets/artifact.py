@@ -132,10 +132,10 @@ def produce(
         raise UsageError(f"{path} exists and is not a ctxrl artifact; choose a new or empty folder for --out")
     try:
         path.mkdir(parents=True, exist_ok=True)
-        lock = _lock(path)
+        held = lock(path)
     except OSError as error:
         raise UsageError(f"cannot write to {path}: {error.strerror}") from error
-    with lock:
+    with held:
         if (path / MANIFEST).exists():
             manifest = _resumed(Artifact.open(path), manifest, budget)
         remove_leftovers(path, boundary=LOCK)
@@ -147,11 +147,11 @@ def produce(
 def check_free(out: Path) -> None:
     """Before a model is loaded, which could take the memory of the very run that holds the folder."""
     if ((path := out.expanduser().resolve()) / MANIFEST).is_file():
-        with contextlib.suppress(OSError), _lock(path):  # `produce` explains any other fault.
+        with contextlib.suppress(OSError), lock(path):  # `produce` explains any other fault.
             pass
 
 
-def _lock(folder: Path) -> filelock.AcquireReturnProxy:
+def lock(folder: Path) -> filelock.AcquireReturnProxy:
     # The second is for NFS without locks. Its wait lets filelock clear the marker of a run that was killed.
     try:
         try:

@@ -22,7 +22,9 @@ def usable(summary: Summary) -> bool:
     return summary.steps > 0 and summary.outcome in ("success", "failure", "unknown")
 
 
-def write_robomimic(path: Path, store: Store, episodes: Iterable[tuple[Episode, Arrays]]) -> None:
+def write_robomimic(
+    path: Path, store: Store, episodes: Iterable[tuple[Episode, Arrays]], robosuite: bool
+) -> None:
     """Each episode comes with its observations at every step."""
     # Through a Python file, HDF5 needs no locks, and a full disk is a plain OSError.
     with atomic(path) as temporary, temporary.open("w+b") as stream, h5py.File(stream, "w") as file:
@@ -44,7 +46,7 @@ def write_robomimic(path: Path, store: Store, episodes: Iterable[tuple[Episode, 
             total += summary.steps
         for outcome, names in masks.items():
             file[f"mask/{outcome}"] = np.array(names)
-        kind = ROBOSUITE if all(task.startswith(("libero_", "robosuite/")) for task in tasks) else GYM
+        kind = ROBOSUITE if robosuite else GYM
         arguments = {"env_name": " ".join(sorted(tasks)), "type": kind, "env_kwargs": {}}
         file["data"].attrs.update(total=total, env_args=json.dumps(arguments))
 

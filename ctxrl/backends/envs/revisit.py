@@ -10,8 +10,8 @@ import numpy as np
 
 from ctxrl.backends.envs import resolve_tasks
 from ctxrl.core.episode import Episode, Outcome, Summary
-from ctxrl.core.errors import CtxrlError, UsageError
-from ctxrl.core.jobs import Ask, stack
+from ctxrl.core.errors import UsageError
+from ctxrl.core.jobs import Ask, Workers, run_alone, stack
 from ctxrl.core.protocols import Arrays, Task, View, is_image
 
 RUN_UP = 8  # Steps in which the gripper's command, which no state holds, crosses its whole range.
@@ -86,17 +86,13 @@ class Revisit:
         return ""
 
 
-def run_revisit(job: Revisit, workers: Any) -> Revisited:
-    workers.send(0, job)
-    ((_, answer),) = workers.receive()
-    if not isinstance(answer, Revisited):
-        raise CtxrlError(
-            f"the simulator cannot load episode {job.summary.index} of {job.task.name}: {answer.reason}"
-        )
-    return answer
+def run_revisit(job: Revisit, workers: Workers) -> Revisited:
+    return run_alone(
+        job, workers, f"the simulator cannot load episode {job.summary.index} of {job.task.name}"
+    )
 
 
-def between_looks(episode: Episode, steps: np.ndarray, workers: Any) -> Arrays:
+def between_looks(episode: Episode, steps: np.ndarray, workers: Workers) -> Arrays:
     """What one of ctxrl's own episodes would have observed at those steps."""
     summary = episode.summary
     if not can_revisit(summary.task):

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ctxrl.backends.plugins import find_plugin
+from ctxrl.backends.vlms.chat import ChatModel
 from ctxrl.backends.vlms.offline import OfflineProposer
-from ctxrl.backends.vlms.supervisor import ChatModel, VlmSupervisor
+from ctxrl.backends.vlms.supervisor import VlmSupervisor
 from ctxrl.core.errors import unknown
 from ctxrl.core.protocols import Supervisor
 from ctxrl.core.settings import VlmSettings

@@ -3,11 +3,9 @@
 import json
 
 from ctxrl.backends.attendants.pictures import before_and_after
-from ctxrl.backends.vlms import templates
-from ctxrl.backends.vlms.replies import BadReplyError, extract
-from ctxrl.backends.vlms.supervisor import ATTEMPTS, ChatModel, Question
+from ctxrl.backends.vlms.chat import ChatModel, Question, insist
+from ctxrl.backends.vlms.replies import clean_verdict
 from ctxrl.core.episode import Episode, EpisodeStore, Label
-from ctxrl.core.errors import CtxrlError
 
 ROLE = "You check the work of a robot arm, strictly. Answer with one JSON object and nothing else."
 KEY = "success"
@@ -25,14 +23,6 @@ class VlmJudge:
             "it on the right. Was the goal reached?\n"
             f'Put true or false in a JSON object, under the key "{KEY}".'
         )
-        pictures, fault = [before_and_after(episode)], ""
-        for attempt in range(ATTEMPTS):
-            asked = text + (fault and templates.correction(fault))
-            reply = self._model.ask(Question(ROLE, asked, pictures, KEY, {"type": "boolean"}, attempt))
-            try:
-                if isinstance(reached := extract(reply.text, KEY), bool):
-                    return Label("success" if reached else "failure", "model", self._model.name)
-                fault = f'"{KEY}" was neither true nor false'
-            except BadReplyError as error:
-                fault = "it was cut off" if reply.cut_off else str(error)
-        raise CtxrlError(f"{self._model.name} gave no usable verdict in {ATTEMPTS} tries: {fault}")
+        question = Question(ROLE, text, [before_and_after(episode)], KEY, {"type": "boolean"}, 0)
+        reached = insist(self._model, question, clean_verdict)
+        return Label("success" if reached else "failure", "model", self._model.name)

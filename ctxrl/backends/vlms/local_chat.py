@@ -8,7 +8,7 @@ from PIL import Image
 from ctxrl.backends import gpus
 from ctxrl.backends.devices import choose_device
 from ctxrl.backends.hub import loading
-from ctxrl.backends.vlms.supervisor import Question, Reply
+from ctxrl.backends.vlms.chat import Question, Reply
 from ctxrl.core.settings import VlmSettings
 
 TOKENS = 256

@@ -10,7 +10,7 @@ import numpy as np
 import openai
 from PIL import Image
 
-from ctxrl.backends.vlms.supervisor import Question, Reply, TooManyImagesError
+from ctxrl.backends.vlms.chat import Question, Reply, TooManyImagesError
 from ctxrl.core.errors import BusyError, CtxrlError, UsageError
 from ctxrl.core.settings import VlmSettings
 

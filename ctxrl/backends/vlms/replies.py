@@ -46,6 +46,12 @@ def clean_summary(value: Any) -> str:
     return _one_line(value)[:LONGEST_SUMMARY]
 
 
+def clean_verdict(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise BadReplyError('"success" was neither true nor false')
+    return value
+
+
 def clean_progress(value: Any, count: int) -> list[float]:
     numbers = isinstance(value, list) and all(
         type(item) in (int, float) and 0 <= item <= 100 for item in value

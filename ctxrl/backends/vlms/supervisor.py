@@ -3,19 +3,17 @@
 import hashlib
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from ctxrl.backends.vlms import templates
-from ctxrl.backends.vlms.replies import BadReplyError, clean_progress, clean_proposals, clean_summary, extract
-from ctxrl.core.errors import CtxrlError
+from ctxrl.backends.vlms.chat import ChatModel, Question, Reply, TooManyImagesError, insist
+from ctxrl.backends.vlms.replies import clean_progress, clean_proposals, clean_summary
 from ctxrl.core.files import read_json, write_json
 from ctxrl.core.protocols import Clip, Task, Trial
 
-ATTEMPTS = 4
 CALLS_AT_ONCE = 4
 TILES_PER_ROW = 4
 USAGE = ("calls", "input_tokens", "output_tokens")
@@ -24,34 +22,6 @@ ANSWERS: dict[str, dict[str, Any]] = {
     "new_prompts": {"type": "array", "items": {"type": "string"}},
     "progress": {"type": "array", "items": {"type": "number"}},
 }
-
-
-@dataclass(frozen=True)
-class Question:
-    role: str
-    text: str
-    images: Sequence[np.ndarray]
-    key: str  # The answer is a JSON object with this one key,
-    schema: dict[str, Any]  # whose value has this schema.
-    attempt: int  # Counted across runs, so that a model that decodes greedily knows to vary.
-
-
-@dataclass(frozen=True)
-class Reply:
-    text: str
-    cut_off: bool
-    input_tokens: int
-    output_tokens: int
-
-
-class TooManyImagesError(CtxrlError):
-    """The server limits the images in a request."""
-
-
-class ChatModel(Protocol):
-    name: str
-
-    def ask(self, question: Question) -> Reply: ...
 
 
 def tile(frames: np.ndarray) -> np.ndarray:
@@ -102,26 +72,17 @@ class VlmSupervisor:
         record: dict[str, Any] = (
             read_json(path) if path.exists() else {"question": text, **dict.fromkeys(USAGE, 0)}
         )
-        fault = ""
-        for _ in range(ATTEMPTS):
-            if "answer" in record:
-                break
-            asked = text + (fault and templates.correction(fault))
-            with self._turns:
-                reply = self._model.ask(
-                    Question(templates.ROLE, asked, images, key, ANSWERS[key], record["calls"])
-                )
+
+        def count(reply: Reply) -> None:
             for name, spent in zip(USAGE, (1, reply.input_tokens, reply.output_tokens), strict=True):
                 record[name] += spent
-            try:
-                record["answer"] = clean(extract(reply.text, key))
-            except BadReplyError as error:
-                fault = "it was cut off" if reply.cut_off else str(error) if reply.text else "it was empty"
-            write_json(path, record | {"last_reply": reply.text[-2000:]})
+            record["last_reply"] = reply.text[-2000:]
+            write_json(path, record)
+
         if "answer" not in record:
-            advice = "; raise --vlm-tokens" if reply.cut_off else ""
-            raise CtxrlError(
-                f"{self._model.name} gave no usable reply in {ATTEMPTS} tries: {fault}{advice}. "
-                f"The rollouts are kept: repeat the command with --out {self._directory.parent}"
-            )
+            question = Question(templates.ROLE, text, images, key, ANSWERS[key], record["calls"])
+            kept = f". The rollouts are kept: repeat the command with --out {self._directory.parent}"
+            with self._turns:
+                record["answer"] = insist(self._model, question, clean, count, kept)
+            write_json(path, record)
         return record["answer"]

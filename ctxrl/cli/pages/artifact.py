@@ -1,13 +1,12 @@
 """The page of a store, a discriminator or a policy."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 from ctxrl.cli.pages import charts
 from ctxrl.cli.pages.render import render
 from ctxrl.cli.pages.videos import film
+from ctxrl.cli.train_disc import HELDOUT
 from ctxrl.core.episode import Summary
 from ctxrl.core.errors import UsageError
 from ctxrl.core.evaluation import score_by_task
@@ -18,17 +17,14 @@ from ctxrl.datasets.robomimic import usable
 
 log = logging.getLogger(__name__)
 
-HELDOUT = "heldout.json"
-TRACED_TASKS = 10
-TRACES_PER_OUTCOME = 20
-
 
 def artifact_page(artifact: Artifact, videos: int) -> str:
     manifest, store = artifact.manifest, IndexedStore(artifact.path)
     results, summaries = manifest.results or {}, store.summaries()
     # A finetuned policy's story includes the search and the discriminator that it started from.
     story = [artifact, *_parents(artifact, "discriminator"), *_parents(artifact, "store")]
-    traces = _traces(story)
+    heldout = (source.path / HELDOUT for source in story)
+    traces = [trace for path in heldout if path.is_file() for trace in read_json(path)]
     trained = bool(results.get("curve"))
     shown = _examples(summaries[::-1] if manifest.kind == "policy" else summaries)[:videos]
     return render(
@@ -39,10 +35,10 @@ def artifact_page(artifact: Artifact, videos: int) -> str:
         scored=score_by_task(summaries),
         unlabelled=sum(not summary.labelled for summary in summaries),
         checkpoints={entry["checkpoint"]: entry for entry in results.get("history", [])},
-        curve=trained and charts.learning_curve(results),
-        learner_curves=trained and charts.learner_curves(results),
+        curve=trained and charts.address(charts.learning_curve(results)),
+        learner_curves=trained and charts.address(charts.learner_curves(results)),
         tried=[trial for source in story for trial in (source.manifest.results or {}).get("tried", [])],
-        traces=traces and charts.reward_traces(traces),
+        traces=traces and charts.address(charts.reward_traces(traces)),
         videos=film([(store, summary) for summary in shown]),
     )
 
@@ -53,19 +49,6 @@ def _parents(artifact: Artifact, role: str) -> list[Artifact]:
     except UsageError as error:
         log.warning("%s, so the page leaves it out", error)
         return []
-
-
-def _traces(story: Sequence[Artifact]) -> dict[str, list[dict[str, Any]]]:
-    """By task, and no more than a chart can show."""
-    groups = defaultdict(list)
-    for path in (source.path / HELDOUT for source in story):
-        for trace in read_json(path) if path.is_file() else []:
-            groups[trace["task"], trace["success"]].append(trace)
-    tasks = list(dict.fromkeys(task for task, _ in groups))[:TRACED_TASKS]
-    return {
-        task: groups[task, False][:TRACES_PER_OUTCOME] + groups[task, True][:TRACES_PER_OUTCOME]
-        for task in tasks
-    }
 
 
 def _examples(summaries: Sequence[Summary]) -> list[Summary]:

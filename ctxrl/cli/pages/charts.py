@@ -1,7 +1,8 @@
-"""A page's charts, each as the address of an SVG image."""
+"""Charts of a run's results."""
 
 import io
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from ctxrl.cli.pages.render import data_url
 Result = dict[str, Any]
 
 WIDTH = 8
+TRACED_TASKS, TRACES_PER_OUTCOME = 10, 20
 SCORE_KEYS = {"success_rate", "pool_success_rate", "successes", "episodes", "errors", "env_steps", "played"}
 OUTCOMES: dict[bool, dict[str, Any]] = {
     True: {"color": "C0", "label": "success"},
@@ -23,7 +25,7 @@ OUTCOMES: dict[bool, dict[str, Any]] = {
 }
 
 
-def learning_curve(finetuned: Result, evaluations: Sequence[Result] = (), smallest_round: int = 1) -> str:
+def learning_curve(finetuned: Result, evaluations: Sequence[Result] = (), smallest_round: int = 1) -> Figure:
     """Success in each round. `evaluations` are from before and after the run."""
     figure = Figure(figsize=(WIDTH, 3.6), layout="constrained")
     axes = figure.subplots()
@@ -47,10 +49,10 @@ def learning_curve(finetuned: Result, evaluations: Sequence[Result] = (), smalle
     axes.set(xlabel="environment steps", ylabel="success", ylim=(-0.03, 1.03))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
-    return _address(figure)
+    return figure
 
 
-def learner_curves(finetuned: Result) -> str | None:
+def learner_curves(finetuned: Result) -> Figure | None:
     """Whatever other numbers the learner recorded in each round."""
     curve = finetuned["curve"]
     numeric = (key for point in curve for key, value in point.items() if isinstance(value, int | float))
@@ -62,20 +64,25 @@ def learner_curves(finetuned: Result) -> str | None:
         axes.plot(finetuned["reused_env_steps"] + steps, values, ".-")
         axes.locator_params(nbins=4)
     figure.supxlabel("environment steps", fontsize="medium")
-    return _address(figure)
+    return figure
 
 
-def reward_traces(by_task: dict[str, list[Result]]) -> str:
-    titles = [task if len(task) < 90 else f"{task[:88]}…" for task in by_task]
-    figure, panels = _panels(titles, columns=1, height=2.8)
-    for traces, axes in zip(by_task.values(), panels, strict=True):
+def reward_traces(traces: Sequence[Result], key: str = "logits", label: str = "logit") -> Figure:
+    """A panel for each task, of no more traces than it can show."""
+    groups: dict[str, dict[bool, list[Result]]] = defaultdict(lambda: {False: [], True: []})
+    for trace in traces:
+        groups[trace["task"]][bool(trace["success"])].append(trace)
+    tasks = list(groups)[:TRACED_TASKS] or ["no episode was held out"]
+    figure, panels = _panels([task if len(task) < 90 else f"{task[:88]}…" for task in tasks], 1, height=2.8)
+    for task, axes in zip(tasks, panels, strict=True):
         axes.axhline(0, color="0.8", linewidth=1)
-        for trace in traces:
-            axes.plot(trace["steps"], trace["logits"], lw=1, alpha=0.7, **OUTCOMES[bool(trace["success"])])
-        axes.set(xlabel="step", ylabel="logit")
+        for success, group in groups[task].items():
+            for trace in group[:TRACES_PER_OUTCOME]:
+                axes.plot(trace["steps"], trace[key], lw=1, alpha=0.7, **OUTCOMES[success])
+        axes.set(xlabel="step", ylabel=label)
     handles = [Line2D([], [], **style) for style in OUTCOMES.values()]
     figure.legend(handles=handles, loc="outside upper center", ncols=2, frameon=False)
-    return _address(figure)
+    return figure
 
 
 def _series(points: Sequence[Result], key: str) -> np.ndarray:
@@ -93,9 +100,13 @@ def _panels(titles: Sequence[str], columns: int, height: float) -> tuple[Figure,
     return figure, figure.axes
 
 
-def _address(figure: Figure) -> str:
+def drawn(figure: Figure, form: str) -> bytes:
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="svg")
-    return data_url("image/svg+xml", buffer.getvalue())
+    figure.savefig(buffer, format=form, dpi=120)
+    return buffer.getvalue()
+
+
+def address(figure: Figure | None) -> str | None:
+    return data_url("image/svg+xml", drawn(figure, "svg")) if figure else None

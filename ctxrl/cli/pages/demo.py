@@ -1,6 +1,9 @@
 """The demo's page: its stages as one story."""
 
 from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
 
 from ctxrl.cli.pages import charts
 from ctxrl.cli.pages.render import render
@@ -12,10 +15,19 @@ STAGES: dict[str, Kind] = {"before": "store", "search": "store", "finetuned": "p
 SMALLEST_PLOTTED_ROUND = 5  # The budget's last rounds may be an episode or two, which would say nothing.
 
 
-def demo_page(folder: Path, videos: int = 2) -> str:
-    before, search, finetuned, after = (
+def _results(folder: Path) -> list[dict[str, Any]]:
+    return [
         Artifact.open(folder / name).require(kind).manifest.results or {} for name, kind in STAGES.items()
-    )
+    ]
+
+
+def demo_curve(folder: Path) -> Figure:
+    before, _, finetuned, after = _results(folder)
+    return charts.learning_curve(finetuned, [before, after], SMALLEST_PLOTTED_ROUND)
+
+
+def demo_page(folder: Path, videos: int = 2) -> str:
+    before, search, finetuned, after = _results(folder)
     ((task, scored),) = after["per_task"].items()
     stores = [Store(folder / name) for name in ("before", "after")]
     return render(
@@ -25,6 +37,6 @@ def demo_page(folder: Path, videos: int = 2) -> str:
         scores={"Before": before, "After": after},
         search=search,
         finetuned=finetuned,
-        curve=charts.learning_curve(finetuned, [before, after], SMALLEST_PLOTTED_ROUND),
+        curve=charts.address(demo_curve(folder)),
         videos=film([(store, store.summaries()[0]) for store in stores[:videos]]),  # Whatever their outcomes.
     )

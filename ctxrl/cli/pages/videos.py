@@ -1,4 +1,4 @@
-"""A page's videos: an episode's own frames, or else its stored states, rendered."""
+"""A page's videos."""
 
 import logging
 import tempfile
@@ -14,8 +14,8 @@ from ctxrl.backends.workers.local import LocalWorkers
 from ctxrl.cli.pages.render import data_url
 from ctxrl.core.episode import Episode, Summary
 from ctxrl.core.errors import CtxrlError
-from ctxrl.core.jobs import Film, Workers, run_films
-from ctxrl.core.protocols import is_image
+from ctxrl.core.films import own_frames, rendered
+from ctxrl.core.jobs import Workers
 from ctxrl.datasets.store import Store
 
 log = logging.getLogger(__name__)
@@ -48,13 +48,9 @@ def film(episodes: Sequence[tuple[Store, Summary]]) -> Videos:
 def _frames(episode: Episode, renderer: Workers) -> np.ndarray:
     summary = episode.summary
     steps = np.arange(summary.steps)[::-STEPS_PER_FRAME][::-1]  # The ending matters most.
-    if cameras := sorted(filter(is_image, episode.obs)):
-        return episode.obs[cameras[0]][np.searchsorted(episode.obs_steps, steps, "right") - 1]
-    # Rendering begins with a reset, and a task with an address is a real robot.
-    if not episode.states.size or "://" in summary.task:
-        raise CtxrlError("the episodes hold neither frames nor simulator states")
-    task = resolve_tasks([summary.task])[0]
-    return run_films([Film(task, summary, episode.states[steps])], renderer)[0]
+    if (frames := own_frames(episode, steps)) is not None:
+        return frames
+    return rendered(resolve_tasks([summary.task])[0], episode, steps, renderer)
 
 
 def _mp4(frames: np.ndarray) -> bytes:

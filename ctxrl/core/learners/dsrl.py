@@ -60,13 +60,9 @@ class NoiseAliasedDsrl(Dsrl):
     def __init__(self, start: Start) -> None:
         super().__init__(start)
         first, action_size = start.samples[0], start.tasks[0].action_size
-        obs, noise = (
-            {key: values[:1] for key, values in first.obs.items()},
-            np.zeros((1, *self.base.noise_shape)),
-        )
-        self._chunk = self.base.decode(obs, [first.summary.original_prompt], noise.astype(np.float32)).shape[
-            1
-        ]
+        obs = {key: values[:1] for key, values in first.obs.items()}
+        noise = np.zeros((1, *self.base.noise_shape), np.float32)
+        self._chunk = len(self.base.decode(obs, [first.summary.original_prompt], noise)[0])
         self._normaliser = Normaliser(action_size)
         self._normaliser.fit(np.concatenate([episode.actions for episode in start.samples]))
         inputs = self.adapter.state_size + self._chunk * action_size

@@ -12,7 +12,6 @@ import numpy as np
 from ctxrl.core.background import in_background
 from ctxrl.core.episode import Plan, Summary
 from ctxrl.core.errors import UsageError
-from ctxrl.core.jobs import Film, run_films
 from ctxrl.core.progress import progress
 from ctxrl.core.protocols import Clip, Policy, Supervisor, Task, Trial, WatchingSupervisor, check_prompt
 from ctxrl.core.rollout import Rollouts
@@ -146,16 +145,14 @@ class Search:
         return summaries
 
     def _film(self, summaries: Sequence[Summary]) -> list[Clip]:
-        """One episode of each outcome, rendered from its stored states."""
-        chosen = list(
-            {summary.success: summary for summary in reversed(summaries) if summary.labelled}.values()
-        )
-        films = []
-        for summary in chosen:
+        """One episode of each outcome."""
+        chosen = {summary.success: summary for summary in reversed(summaries) if summary.labelled}
+        clips = []
+        for success, summary in chosen.items():
             moments = np.linspace(0, summary.steps - 1, FRAMES).round().astype(int)
-            films.append(Film(self.task, summary, self.rollouts.store.read(summary).states[moments]))
-        clips = run_films(films, self.rollouts.workers)
-        return [Clip(frames, summary.success) for frames, summary in zip(clips, chosen, strict=True)]
+            episode = self.rollouts.store.read(summary, images=True)
+            clips.append(Clip(self.rollouts.film(self.task, episode, moments), success))
+        return clips
 
     def _counts(self) -> list[Trial]:
         outcomes: dict[str, list[bool]] = {}
