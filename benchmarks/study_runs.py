@@ -1,7 +1,6 @@
 """The study's tasks and methods, and how one run of them is made and measured."""
 
 import json
-import shlex
 import threading
 import time
 from pathlib import Path
@@ -10,9 +9,12 @@ from typing import NamedTuple
 from common import ctxrl
 
 from ctxrl.core.files import write_json
+from ctxrl.datasets.artifact import MANIFEST
+from ctxrl.datasets.checkpoints import CHECKPOINTS, finished
 from ctxrl.datasets.store import Store
 
-TIME_LIMIT, SEEDS, TESTS = 160, (0, 1, 2), 30
+TIME_LIMIT, SEEDS, GOAL = 160, (0, 1, 2), 0.8
+TESTS, SCREENED, CANDIDATES = 30, 10, 6  # Episodes of a test and of its screening; checkpoints of a run.
 
 
 def indices(suite, *numbers):
@@ -62,6 +64,7 @@ class Method(NamedTuple):
 
 # Every method gets the same time limit, without which most of its steps would be idle.
 LIMITED = f"--time-limit {TIME_LIMIT}"
+SEARCH = f"--enough 8 {LIMITED}"  # Every method that searches starts from the same one.
 PPO = f"--algo ppo --reward outcome {LIMITED}"
 COLD_METHODS = {
     "auto": Method("`auto`", LIMITED),
@@ -98,7 +101,7 @@ _locks: dict[Path, threading.Lock] = {}
 
 
 def stage(out, *arguments):
-    """A command, run once however many ask. `began` lets an episode's file tell when it was played."""
+    """A command, run once however many ask. `began` lets a checkpoint's file tell when it was saved."""
     note = out.with_name(f"{out.name}.json")
     with _locks.setdefault(out, threading.Lock()):
         if not note.exists():
@@ -126,29 +129,57 @@ def before(folder, target):
     return {key: result[key] for key in ("successes", "episodes")}
 
 
-def episodes(result):
-    """A word for each: its steps, + or −, a p if its prompt was not the original, and when it ended."""
-    store = Store(result["path"])
+def test(policy, out, seed, episodes=TESTS):
+    return stage(out, "eval", policy, "--episodes", episodes, "--seed", seed)["successes"]
+
+
+def passes(policy, out, seed):
+    """Failures are slow, so a policy that loses half of its first ten is not tested further."""
+    hopeful = test(policy, out.with_name(f"{out.name}-screen"), seed, SCREENED) > SCREENED / 2
+    return hopeful and test(policy, out, seed) >= GOAL * TESTS
+
+
+def played(trained):
+    """The steps of each episode, with + or −, and a p if its prompt was not the original."""
     return " ".join(
-        f"{summary.steps}{'+' if summary.success else '-'}{'p' * (summary.prompt != summary.original_prompt)}"
-        f"@{store.path(summary).stat().st_mtime - result['began']:.0f}"
-        for summary in sorted(store.summaries(), key=lambda summary: summary.index)
+        f"{each.steps}{'+' if each.success else '-'}{'p' * (each.prompt != each.original_prompt)}"
+        for each in Store(trained["path"]).summaries()
     )
 
 
+def first_pass(trained, seed):
+    """The steps and seconds of training behind the earliest checkpoint that passes the test."""
+    for steps, checkpoint in list(finished(trained["path"] / CHECKPOINTS).items())[:-1]:
+        if passes(checkpoint.path, Path(f"{trained['path']}-eval-{steps}"), seed):
+            return steps, (checkpoint.path / MANIFEST).stat().st_mtime - trained["began"]
+    return trained["env_steps"], trained["seconds"]
+
+
 def run(folder, target, name, method, seed):
-    here, record = place(folder, target), {"task": target.task, "method": name, "seed": seed}
-    source, steps = ("--task", target.task, "--policy", base_policy(folder, target.base)), target.budget
-    if target.cold and method.searches:
-        found = stage(here / f"search-{seed}", "search-prompts", *source, *LIMITED.split(), "--seed", seed)
-        source, steps = (found["path"],), max(0, target.budget - found["env_steps"])
-        record |= {"search_steps": found["env_steps"], "search_seconds": round(found["seconds"], 1)}
-    options = ("--steps", steps, "--until", 1, "--checkpoints", 0, *shlex.split(method.options))
+    here, found = place(folder, target), {"env_steps": 0, "seconds": 0}
+    source = ("--task", target.task, "--policy", base_policy(folder, target.base))
+    if searched := target.cold and method.searches:
+        found = stage(here / f"search-{seed}", "search-prompts", *source, *SEARCH.split(), "--seed", seed)
+        source = (found["path"],)
+    steps = max(0, target.budget - found["env_steps"])
+    options = ("--steps", steps, "--until", 1, "--checkpoints", CANDIDATES, *method.options.split())
     trained = stage(here / f"{name}-{seed}", "finetune", *source, *options, "--seed", seed)
-    test = stage(here / f"{name}-{seed}-eval", "eval", trained["path"], "--episodes", TESTS, "--seed", seed)
-    return record | {
-        "seconds": round(trained["seconds"], 1),
-        "successes": test["successes"],
-        "tests": test["episodes"],
-        "episodes": episodes(trained),
+    successes = test(trained["path"], here / f"{name}-{seed}-eval", seed)
+
+    spent = trained["env_steps"], trained["seconds"]
+    if (reached := successes >= GOAL * TESTS) and target in COLD + WARM:
+        # Cloning alone is where `auto` stands before its first episode.
+        start = name == "auto" and searched and run(folder, target, "clone", COLD_METHODS["clone"], seed)
+        spent = (0, start["training_seconds"]) if start and start["reached"] else first_pass(trained, seed)
+    return {
+        "task": target.task,
+        "method": name,
+        "seed": seed,
+        "successes": successes,
+        "reached": reached,
+        "search_steps": found["env_steps"],
+        "search_seconds": round(found["seconds"], 1),
+        "training_steps": spent[0],
+        "training_seconds": round(spent[1], 1),
+        "episodes": played(trained),
     }

@@ -3,6 +3,7 @@ import os
 import pty
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -138,3 +139,13 @@ def test_progress_is_a_bar_on_a_terminal_and_plain_lines_off_one():
         [*CTXRL, *TOY, "--episodes", "3"], stdout=subprocess.PIPE, stderr=terminal, env=environment
     )
     assert "━" in os.read(screen, 1 << 16).decode() and done.stdout.count(b"\n") == 1
+
+
+def test_a_waiting_stage_imports_torch_meanwhile():
+    command = [*CTXRL, "train-disc", "-"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as stage:
+        deadline = time.monotonic() + 120
+        while "libtorch" not in Path(f"/proc/{stage.pid}/maps").read_text():
+            assert stage.poll() is None and time.monotonic() < deadline
+            time.sleep(0.05)
+        assert "standard input is empty" in stage.communicate("", timeout=120)[1]

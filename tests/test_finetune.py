@@ -1,6 +1,8 @@
 import json
+import math
 import shlex
 import shutil
+import statistics
 import subprocess
 import time
 from pathlib import Path
@@ -48,7 +50,7 @@ def test_cloning_moves_a_pool_prompts_skill_to_the_original_prompt():
 @pytest.mark.parametrize(("algo", "reward"), [("auto", "svm"), ("dsrl-na", "rnd"), ("residual", "sasr")])
 def test_a_killed_finetune_ends_with_the_same_weights(toy_base, algo, reward):
     command = ["finetune", toy_base, "--algo", algo, "--reward", reward]
-    command += ["--steps", "1000", "--updates-per-decision", "0.2"]
+    command += ["--steps", "1000", "--updates-per-decision", "0.2", "--clone-updates", "20"]
     with subprocess.Popen([*CTXRL, *command, "--out", "broken"]) as process:
         while len(list(Path("broken").glob("episodes/*.h5"))) < 25:
             assert process.poll() is None
@@ -58,6 +60,7 @@ def test_a_killed_finetune_ends_with_the_same_weights(toy_base, algo, reward):
     resumed = ctxrl_json(*command, "--out", "broken", "--workers", 1)
     whole = ctxrl_json(*command, "--out", "whole")
     assert resumed | {"path": None} == whole | {"path": None}  # `policy` is a digest of the weights.
+    assert ("cloned_episodes" in whole["curve"][1] | whole["curve"][0]) == (algo == "auto")
     assert_same_episodes(read_episodes("broken"), read_episodes("whole"))
     assert [json.loads(line) for line in Path("broken/curve.jsonl").read_text().splitlines()] == whole[
         "curve"
@@ -101,3 +104,36 @@ def test_the_time_limit_and_the_success_target_end_things_early():
     limited = ctxrl_json("finetune", *TOY[:3], "toy:5", "--time-limit", 7, *quick, 100)
     assert {episode["num_samples"] for episode in read_episodes(limited["path"])} == {7}
     assert ctxrl_json("finetune", *TOY[:3], "toy:0", "--until", 0.9, *quick, 10_000)["episodes"] == 30
+
+
+def test_auto_clones_its_own_successes_whenever_they_have_grown_by_half(toy_base):
+    quick = ("finetune", toy_base, "--steps", 1200, "--updates-per-decision", 0, "--clone-updates", 60)
+    tuned, frozen = ctxrl_json(*quick), ctxrl_json(*quick, "--no-reclone")
+    cloned = successes = 0
+    for point in tuned["curve"]:
+        successes += point["successes"]
+        due = successes >= max(1.5 * cloned, cloned + 5)
+        assert point.get("cloned_episodes") == (successes if due else None)
+        cloned = successes if due else cloned
+    assert (tuned["cloned_episodes"], frozen["cloned_episodes"]) == (cloned, 0) and cloned > 20
+    assert len(list(Path(tuned["path"]).glob("cloning*"))) == 1
+    rates = [ctxrl_json("eval", run["path"])["success_rate"] for run in (frozen, tuned)]
+    assert rates[1] > rates[0] + 0.1
+
+
+def test_auto_gives_up_at_twice_the_median_success_and_a_named_learner_does_not():
+    quick = ("finetune", *TOY, "--iterations", 1, "--updates-per-decision", 0, "--round-episodes", 20)
+    quick += ("--opening-episodes", 20)
+    auto, named = (read_episodes(ctxrl_json(*quick, "--algo", algo)["path"]) for algo in ("auto", "residual"))
+
+    def lengths(episodes, outcome):
+        return [episode["num_samples"] for episode in episodes if episode["outcome"] == outcome]
+
+    limit = math.ceil(2 * statistics.median(lengths(auto[:20], "success")))
+    assert limit < 40 and set(lengths(auto[20:], "failure")) == {limit}
+    assert set(lengths(auto[:20] + named, "failure")) == {40}
+
+
+def test_a_search_keeps_to_its_time_limit():
+    search = ctxrl_json("search-prompts", *TOY[:3], "toy:5", "--rounds", 1, "--time-limit", 3)
+    assert search["env_steps"] == 3 * search["episodes"]
