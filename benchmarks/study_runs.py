@@ -13,7 +13,7 @@ from ctxrl.datasets.artifact import MANIFEST
 from ctxrl.datasets.checkpoints import CHECKPOINTS, finished
 from ctxrl.datasets.store import Store
 
-TIME_LIMIT, SEEDS, GOAL = 160, (0, 1, 2), 0.8
+TIME_LIMIT, GOAL = 160, 0.8
 TESTS, SCREENED, CANDIDATES = 30, 10, 6  # Episodes of a test and of its screening; checkpoints of a run.
 
 
@@ -21,13 +21,11 @@ def indices(suite, *numbers):
     return [f"{suite}/{number}" for number in numbers]
 
 
+LIVING_ROOMS = ["libero_10/4", *indices("libero_90", 65, 66), "libero_10/0", *indices("libero_90", 51, 52)]
 # What each base policy is cloned from: tasks, demonstrations of each, their words, and updates.
 BASES = {
     "kitchen": (indices("libero_90", 7, 9, 10, 11, 12, 13, 14, 15, 16, 17, 20), 2, "prompts", 3000),
-    "living": (
-        ["libero_10/4", *indices("libero_90", 65, 66), "libero_10/0", *indices("libero_90", 51, 52)],
-        *(10, "prompts", 3000),
-    ),
+    "living": (LIVING_ROOMS, 10, "prompts", 3000),
     "mugs": (indices("libero_10", 4) + indices("libero_90", 65, 66, 68), 15, "prompts", 3000),
     "goal": (indices("libero_goal", 0, 1, 2, 4, 5, 6, 7, 8), 15, "captions", 5000),
     "microwave": (["libero_90/34", "libero_10/9"], 30, "captions", 3000),
@@ -41,6 +39,7 @@ class Target(NamedTuple):
     title: str
     cold: bool = False
     budget: int = 20_000
+    seeds: int = 3
 
 
 # Fixed from surveys of the base policies, before any finetuning. `auto` was tuned on other tasks.
@@ -84,7 +83,7 @@ WARM_METHODS = {
 
 # On two of the tuning tasks, and without that time limit, so that `auto` runs as it does by default.
 ABLATED = (
-    Target("libero_90/33", "microwave", "Close the microwave", cold=True),
+    Target("libero_90/33", "microwave", "Close the microwave", cold=True, budget=10_000, seeds=2),
     Target("libero_90/17", "kitchen", "Middle bowl on the back one", budget=12_000),
 )
 ABLATIONS = {
@@ -96,6 +95,13 @@ ABLATIONS = {
     "no-svm": Method("Without SVM", "--reward outcome"),
     "no-early-end": Method("Without ending early", "--time-limit 400"),
 }
+
+
+def methods_of(target):
+    if target in ABLATED:  # A warm task has no search to leave out.
+        return {name: method for name, method in ABLATIONS.items() if target.cold or method.searches}
+    return COLD_METHODS if target.cold else WARM_METHODS
+
 
 _locks: dict[Path, threading.Lock] = {}
 
