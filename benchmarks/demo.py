@@ -7,7 +7,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from common import ctxrl, save
+from common import ROOT, ctxrl, save
+
+from ctxrl.cli.pages.charts import drawn
+from ctxrl.cli.pages.demo import demo_curve
 
 
 def descendants_gb(pid):
@@ -28,6 +31,8 @@ def measure(seed):
             peak = max(peak, descendants_gb(os.getpid()))
             time.sleep(0.2)
         result = running.result()
+        if seed == 0:
+            (ROOT / "docs/demo.png").write_bytes(drawn(demo_curve(Path(folder)), "png"))
         stages = {
             name: ctxrl("store", "info", Path(folder, name))["steps"] for name in ("search", "finetuned")
         }

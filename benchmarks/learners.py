@@ -23,7 +23,8 @@ def pixels(folder):
         "collect", "--task", "libero_90/9", "--policy", "scripted", "--episodes", 1, *cameras, "--out", shown
     )
     ctxrl("pretrain", shown, "--labels", "prompts", "--updates", 150, "--out", base)
-    run = ctxrl("finetune", base, "--time-limit", 160, "--steps", 20_000, "--until", 0.8, "--out", tuned)
+    options = ("--algo", "residual", "--time-limit", 160, "--steps", 20_000, "--until", 0.8)
+    run = ctxrl("finetune", base, *options, "--out", tuned)
     before, after = (ctxrl("eval", policy, "--out", f"{policy}-eval") for policy in (base, tuned))
     return summary(run, before=before, after=after)
 
@@ -32,18 +33,7 @@ def rlpd(folder):
     shown, results = folder / "lift", {}
     ctxrl("collect", "--task", "robosuite/Lift", "--policy", "scripted", "--episodes", 50, "--out", shown)
     for reward in ("svm", "outcome"):
-        options = (
-            "--algo",
-            "rlpd",
-            "--reward",
-            reward,
-            "--time-limit",
-            80,
-            "--steps",
-            30_000,
-            "--until",
-            0.95,
-        )
+        options = f"--algo rlpd --reward {reward} --time-limit 80 --steps 30000 --until 0.95".split()
         run = ctxrl("finetune", shown, *options, "--out", folder / f"rlpd-{reward}")
         results[reward] = summary(run, after=ctxrl("eval", run["path"], "--out", f"{run['path']}-eval"))
     return results

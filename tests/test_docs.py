@@ -1,5 +1,6 @@
 """The manual's commands: all must parse, and those that need no model, server or data of the user's run."""
 
+import importlib
 import re
 import shlex
 import subprocess
@@ -60,3 +61,10 @@ def test_the_data_pages_commands_run_as_written(demonstrations):
     ctxrl_json("store", "export", demonstrations, "--out", "datasets/libero_goal/one.hdf5")
     run_block("docs/data.md", "store import", without="pretrain")  # That line takes minutes.
     assert Path("demos.hdf5").is_file() and Path("demos-lerobot/meta/info.json").is_file()
+
+
+def test_the_studys_tables_are_what_its_raw_results_give(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    report = importlib.import_module("study_report")
+    page = report.PAGE.read_text()
+    assert all(table in page for table in report.tables(report.load()).values())

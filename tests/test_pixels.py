@@ -82,3 +82,13 @@ def test_train_disc_holds_one_episodes_frames_at_a_time(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < frames * 256 * 256 * 3 / 8
+
+
+@pytest.mark.parametrize("sees", [True, False])
+def test_auto_clones_again_whether_or_not_its_base_reads_the_learners_frames(tmp_path, sees):
+    encoder = ("--image-encoder", save_encoder(tmp_path / "encoder", TINY))
+    ctxrl_json("collect", *PIXELS, "--policy", "toy:0", "--out", "shown")
+    blind = () if sees else ("--image-encoder", "none")
+    ctxrl_json("pretrain", "shown", *encoder, *blind, "--updates", 100, "--out", "base")
+    quick = ("--steps", 1, "--clone-updates", 2, "--updates-per-decision", 0.1)
+    assert ctxrl_json("finetune", "base", *PIXELS, *encoder, *quick)["cloned_episodes"] >= 5

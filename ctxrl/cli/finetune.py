@@ -89,6 +89,8 @@ def _finetune(
     settings = (
         setup.settings | {"pool": inherited.pools} | ({"image_encoder": encoder.name} if encoder else {})
     )
+    if options.algo != "auto":  # They shape no other result, so must not stop a run from resuming.
+        del settings["clone_updates"], settings["reclone"]
     parents = setup.parents | {"store": stores, "discriminator": discriminators}
     with produce(options.out, "finetune", "policy", settings, parents, "steps") as artifact:
         if artifact.manifest.results is not None:

@@ -75,7 +75,8 @@ def inherit(
     rehearsal = []
     if options.algo == "auto" and setup.policy_artifact and isinstance(setup.policy, CloneablePolicy):
         try:
-            stream = stream_episodes(training_stores(setup.policy_artifact), images, successes_only=True)
+            shown, seeing = training_stores(setup.policy_artifact), setup.policy.view.obs == "pixels"
+            stream = stream_episodes(shown, seeing, successes_only=True)
             rehearsal = [replace(each, obs=compact_for(setup.policy, each.obs)) for each in stream]
         except UsageError as error:
             log.warning("%s; cloning rehearses the policy's own rollouts instead", error)

@@ -37,6 +37,10 @@ class Inheritance:
         return summary.success and summary.prompt in wanted
 
 
+def _reads(policy: CloneablePolicy) -> tuple[set[str], object]:
+    return set(policy.obs_keys), getattr(policy, "encoder", None)
+
+
 @dataclass
 class Transfer:
     """Trains `policy` in place. Each cloning starts from its first weights, or overfitting would pile up."""
@@ -69,9 +73,11 @@ class Transfer:
         enough = len(self._earlier) + own >= max(GROWTH * self.cloned, self.cloned + LEAST_GAIN)
         return self._active and self.settings.reclone and enough and own <= MOST_SUCCESSES * len(self.tasks)
 
-    def clone(self, played: Sequence[Summary], through: Policy) -> None:
-        """`through` is the policy with whatever RL has added. Done before, this only restores its weights."""
-        assert isinstance(through, CloneablePolicy)
+    def clone(self, played: Sequence[Summary], adapted: Policy) -> None:
+        """`adapted` is the policy with whatever RL has added. Done before, this only restores its weights."""
+        assert isinstance(adapted, CloneablePolicy) and isinstance(self.policy, CloneablePolicy)
+        # A residual should be allowed for, but the pretraining data may hold only what the base reads.
+        through = adapted if _reads(adapted) == _reads(self.policy) else self.policy
         weights = through.trainable_parameters()
         self._first_weights = self._first_weights or [each.detach().cpu().clone() for each in weights]
         for weight, first in zip(weights, self._first_weights, strict=True):
