@@ -123,7 +123,8 @@ def plot(results):
 
 def with_tables(page, results):
     for name, table in tables(results).items():
-        page = re.sub(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", f"\n{table}\n\n", page, flags=re.DOTALL)
+        start, end = f"<!-- {name} -->", "<!-- end -->"
+        page = re.sub(f"{start}.*?{end}", f"{start}\n\n{table}\n\n{end}", page, flags=re.DOTALL)
     return page
 
 

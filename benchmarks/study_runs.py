@@ -81,19 +81,20 @@ WARM_METHODS = {
     "residual-outcome": Method("Residual, outcome", f"--algo residual --reward outcome {LIMITED}"),
 }
 
-# On two of the tuning tasks, and without that time limit, so that `auto` runs as it does by default.
+# Two of the tuning tasks.
 ABLATED = (
     Target("libero_90/33", "microwave", "Close the microwave", cold=True, budget=10_000, seeds=2),
     Target("libero_90/17", "kitchen", "Middle bowl on the back one", budget=12_000),
 )
+EARLY = "--patience 2"
 ABLATIONS = {
-    "whole": Method("`auto`", ""),
-    "no-search": Method("Without the search", "", searches=False),
+    "whole": Method("Every ingredient", EARLY),
+    "no-search": Method("Without the search", EARLY, searches=False),
     "no-cloning": Method("Without any cloning", f"--algo dsrl {LIMITED}"),
-    "no-reclone": Method("Without later cloning", "--no-reclone"),
-    "no-rl": Method("Without RL", "--updates-per-decision 0 --reward outcome"),
-    "no-svm": Method("Without SVM", "--reward outcome"),
-    "no-early-end": Method("Without ending early", "--time-limit 400"),
+    "no-reclone": Method("Without later cloning", f"{EARLY} --no-reclone"),
+    "no-rl": Method("Without RL", f"{EARLY} --updates-per-decision 0 --reward outcome"),
+    "no-svm": Method("Without SVM", f"{EARLY} --reward outcome"),
+    "no-early-end": Method("Without ending early, which is `auto`", ""),
 }
 
 

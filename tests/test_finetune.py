@@ -121,17 +121,17 @@ def test_auto_clones_its_own_successes_whenever_they_have_grown_by_half(toy_base
     assert rates[1] > rates[0] + 0.1
 
 
-def test_auto_gives_up_at_twice_the_median_success_and_a_named_learner_does_not():
+def test_patience_ends_episodes_at_a_multiple_of_the_median_success():
     quick = ("finetune", *TOY, "--iterations", 1, "--updates-per-decision", 0, "--round-episodes", 20)
     quick += ("--opening-episodes", 20)
-    auto, named = (read_episodes(ctxrl_json(*quick, "--algo", algo)["path"]) for algo in ("auto", "residual"))
+    cut, whole = (read_episodes(ctxrl_json(*quick, *extra)["path"]) for extra in (("--patience", 2), ()))
 
     def lengths(episodes, outcome):
         return [episode["num_samples"] for episode in episodes if episode["outcome"] == outcome]
 
-    limit = math.ceil(2 * statistics.median(lengths(auto[:20], "success")))
-    assert limit < 40 and set(lengths(auto[20:], "failure")) == {limit}
-    assert set(lengths(auto[:20] + named, "failure")) == {40}
+    limit = math.ceil(2 * statistics.median(lengths(cut[:20], "success")))
+    assert limit < 40 and set(lengths(cut[20:], "failure")) == {limit}
+    assert set(lengths(cut[:20] + whole, "failure")) == {40}
 
 
 def test_a_search_keeps_to_its_time_limit():

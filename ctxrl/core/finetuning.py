@@ -33,8 +33,7 @@ from ctxrl.core.vision import Encoder
 log = logging.getLogger(__name__)
 
 OPENING_EPISODES = 10
-# `auto` gives up on an episode at this many times the median success's length, once it has seen this many.
-PATIENCE, TIMED_SUCCESSES = 2, 3
+TIMED_SUCCESSES = 3  # Of a task, before --patience applies to it.
 
 
 @dataclass
@@ -187,19 +186,21 @@ class Finetuning:
     def _plans(self, count: int) -> list[Plan]:
         # Numbering goes on from the inherited episodes, whose layouts are not worth seeing twice.
         first = 1 + max((episode.summary.index for episode in self.inherited.episodes), default=-1)
-        tasks, plans = [task.within(self._time_limit(task)) for task in self.tasks], []
+        tasks = [task.within(self.settings.time_limit).within(self._patience(task)) for task in self.tasks]
+        plans = []
         for number in range(len(self.played), len(self.played) + count):
             turn, place = divmod(number, len(self.tasks))
             plans.append(Plan(tasks[place], first + turn, self.seed, tasks[place].instruction))
         return plans
 
-    def _time_limit(self, task: Task) -> int | None:
-        """Most of a failure's steps come after it is lost. Demonstrations may be quicker, so do not count."""
-        if self.settings.time_limit or self.settings.algo != "auto" or task.physical:
-            return self.settings.time_limit
+    def _patience(self, task: Task) -> int | None:
+        patience = self.settings.patience
+        if not patience:
+            return None
+        # Demonstrations may be quicker than any policy, so they do not count.
         earlier = [episode.summary for episode in self.inherited.episodes if episode.decisions]
         lengths = [each.steps for each in (*earlier, *self.played) if each.success and each.task == task.name]
-        return math.ceil(PATIENCE * statistics.median(lengths)) if len(lengths) >= TIMED_SUCCESSES else None
+        return math.ceil(patience * statistics.median(lengths)) if len(lengths) >= TIMED_SUCCESSES else None
 
     def _play(self, policy: Policy, plans: Sequence[Plan]) -> list[Episode]:
         # Later rounds rest on these outcomes, so even an error must stay as it is on resuming.

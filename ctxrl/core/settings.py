@@ -155,8 +155,9 @@ class LearningSettings(Settings):
     opening_episodes: SmallCount | None = setting(
         None, "Episodes of the base policy before any update. By default, a round, up to 10."
     )
-    time_limit: Count | None = setting(
-        None, "End training episodes at this step. By default, auto ends them at twice a success's length."
+    time_limit: Count | None = setting(None, "End training episodes at this step, if the task allows more.")
+    patience: float | None = setting(
+        None, "Or at this many times the median success's length.", ge=1, le=1000
     )
     until: float | None = setting(
         None,
