@@ -16,6 +16,7 @@ from common import save
 
 CTXRL = [sys.executable, "-m", "ctxrl"]
 TASK, SUITE = "--task libero_90/44", "--task libero_object"  # Nothing was tuned on either.
+PROFILED = {"state": "eval suite-base --episodes 3", "pixels": "eval seeing --episodes 20"}
 QUICK, REPEATS = 2, 5  # A command of under that many seconds is timed that often.
 
 
@@ -101,10 +102,7 @@ if __name__ == "__main__":
         for name, command in cases(large).items():
             results[name] = {"command": command} | timed(command)
             print(name, results[name], flush=True)
-        for name, command in (
-            ("state", "eval suite-base --episodes 3"),
-            ("pixels", "eval seeing --episodes 20"),
-        ):
+        for name, command in PROFILED.items():
             results[f"shares, {name}"] = {"command": command} | shares(command)
             print(name, results[f"shares, {name}"], flush=True)
     save("commands", results)

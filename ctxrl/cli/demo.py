@@ -21,6 +21,7 @@ PRETRAINING = (  # The scene's two other tasks.
     "libero_10/KITCHEN_SCENE6_put_the_yellow_and_white_mug_in_the_microwave_and_close_it",
 )
 DEMONSTRATIONS = 30
+SEARCH = ("--enough", 8, "--time-limit", 160)  # Short, since finetuning clones later successes too.
 STEPS = 4000
 
 
@@ -46,7 +47,7 @@ def run(options: RunOptions) -> dict[str, Any]:
         stage("demonstrations", "collect", *tasks, "--policy", "scripted", "--episodes", DEMONSTRATIONS)
         base = stage("base", "pretrain", folder / "demonstrations", "--labels", "captions")
         before = stage("before", "eval", folder / "base", "--task", TARGET)
-        stage("search", "search-prompts", "--task", TARGET, "--policy", folder / "base")
+        stage("search", "search-prompts", "--task", TARGET, "--policy", folder / "base", *SEARCH)
         stage("discriminator", "train-disc", folder / "search")
         finetuned = stage("finetuned", "finetune", folder / "discriminator", "--steps", STEPS)
         after = stage("after", "eval", folder / "finetuned")
