@@ -90,7 +90,7 @@ def _finetune(
         setup.settings | {"pool": inherited.pools} | ({"image_encoder": encoder.name} if encoder else {})
     )
     if options.algo != "auto":  # They shape no other result, so must not stop a run from resuming.
-        del settings["clone_updates"], settings["reclone"]
+        del settings["clone_updates"], settings["reclone"], settings["move_layouts"]
     parents = setup.parents | {"store": stores, "discriminator": discriminators}
     with produce(options.out, "finetune", "policy", settings, parents, "steps") as artifact:
         if artifact.manifest.results is not None:

@@ -55,9 +55,8 @@ class Finetuning:
     curve: list[dict[str, Any]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        names = [task.name for task in self.tasks]
         self._transfer = Transfer(
-            self.base, self.inherited, names, self.settings, self.seed, self.directory, self._read
+            self.base, self.inherited, self.tasks, self.settings, self.seed, self.directory, self._read
         )
 
     def run(self) -> tuple[Policy, dict[str, Any]]:

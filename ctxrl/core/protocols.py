@@ -32,6 +32,9 @@ class Task:
     nouns: tuple[str, ...]  # What a viewer would name in the scene.
     parts: tuple[tuple[str, str], ...] = ()  # Such as ("cabinet", "drawer").
     physical: bool = False  # A real robot: it cannot tell success, and no worker may drive it.
+    # How far a unit of each of the first six actions takes the hand in a step: metres along x, y and z, then
+    # radians about them. With a state as in `slots`, this lets cloning move successes to other layouts.
+    hand_speeds: tuple[float, ...] = ()
 
     def within(self, steps: int | None) -> Task:
         """The same task, with its episodes ended at that step if it allows more."""

@@ -166,7 +166,10 @@ class LearningSettings(Settings):
         le=1,
     )
     clone_updates: Count = setting(400, "Gradient steps of each cloning.")
-    reclone: bool = setting(True, "Let auto clone again whenever the successes have grown by half.")
+    reclone: bool = setting(True, "Let auto clone again as its successes grow.")
+    move_layouts: bool = setting(
+        True, "Let auto clone each success on many layouts, if the state tells them."
+    )
     best_of: int = setting(16, "N, the chunks that best-of-n chooses among.", ge=2, le=256)
 
 

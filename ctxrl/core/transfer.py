@@ -9,7 +9,8 @@ import torch
 
 from ctxrl.core.episode import Episode, Summary
 from ctxrl.core.learners.cloning import Examples, clone
-from ctxrl.core.protocols import CloneablePolicy, Policy
+from ctxrl.core.learners.layouts import MovedExamples, can_move
+from ctxrl.core.protocols import CloneablePolicy, Policy, Task
 from ctxrl.core.rewards.svm import Discriminator
 from ctxrl.core.settings import LearningSettings
 from ctxrl.core.vision import compact_for
@@ -18,7 +19,9 @@ log = logging.getLogger(__name__)
 
 SHARES_OF_SUCCESSES = 3  # For each share of rehearsal.
 # Cloning is repeated once there are this many times as many successes, and at least this many more.
-GROWTH, LEAST_GAIN = 1.5, 5
+# Moved to other layouts, one success is worth many, and each further one adds less.
+GROWTH, GROWTH_IF_MOVED = (1.5, 5), (3, 1)
+LAYOUTS_READ = 30  # Of the run's own episodes, for each task.
 MOST_SUCCESSES = 200  # Of the run's own, for each task. From there on only RL changes the policy.
 
 
@@ -47,7 +50,7 @@ class Transfer:
 
     policy: Policy
     inherited: Inheritance
-    tasks: Sequence[str]
+    tasks: Sequence[Task]
     settings: LearningSettings
     seed: int
     directory: Path
@@ -70,7 +73,8 @@ class Transfer:
 
     def is_due(self, played: Sequence[Summary]) -> bool:
         own = sum(summary.success for summary in played)
-        enough = len(self._earlier) + own >= max(GROWTH * self.cloned, self.cloned + LEAST_GAIN)
+        factor, gain = GROWTH_IF_MOVED if self._moves(self.policy) else GROWTH
+        enough = len(self._earlier) + own >= max(factor * self.cloned, self.cloned + gain)
         return self._active and self.settings.reclone and enough and own <= MOST_SUCCESSES * len(self.tasks)
 
     def clone(self, played: Sequence[Summary], adapted: Policy) -> None:
@@ -88,7 +92,7 @@ class Transfer:
         log.info("cloning %d successes under the original prompt", self.cloned)
         rehearsal = self.inherited.rehearsal
         successes += [each for each in rehearsal if self._demonstrates(each.summary)]
-        sources = [Examples(successes, through, "original")] * SHARES_OF_SUCCESSES
+        sources = [self._examples(successes, through, played)] * SHARES_OF_SUCCESSES
         sources += [Examples(rehearsal, through, "known")] if rehearsal else []
         clone(through, sources, self.settings.clone_updates, self.seed, self._latest, precise=True)
 
@@ -97,8 +101,24 @@ class Transfer:
         for path in set(self.directory.glob("cloning-*.safetensors")) - {self._latest}:
             path.unlink()
 
+    def _moves(self, policy: Policy) -> bool:
+        return (
+            self.settings.move_layouts
+            and isinstance(policy, CloneablePolicy)
+            and can_move(policy, self.tasks)
+        )
+
+    def _examples(
+        self, successes: Sequence[Episode], policy: CloneablePolicy, played: Sequence[Summary]
+    ) -> Examples:
+        if not self._moves(policy):
+            return Examples(successes, policy, "original")
+        early = [self.read(each) for each in played[: LAYOUTS_READ * len(self.tasks)] if each.labelled]
+        return MovedExamples(successes, policy, self.tasks, [*self.inherited.episodes, *early])
+
     def _demonstrates(self, summary: Summary) -> bool:
-        return summary.success and summary.task in self.tasks and summary.prompt == summary.original_prompt
+        ours = any(task.name == summary.task for task in self.tasks)
+        return ours and summary.success and summary.prompt == summary.original_prompt
 
     def _snapshot(self, played: int) -> Path:
         return self.directory / (f"cloning-{played}.safetensors" if played else "cloning.safetensors")

@@ -51,8 +51,10 @@ class Examples:
         self.labels = np.array(words, object)  # [rows, 2], of which a sample takes either.
 
     def sample(self, size: int, rng: np.random.Generator) -> CloningBatch:
-        rows = rng.integers(len(self.actions), size=size)
-        prompts = self.labels[rows, rng.integers(2, size=size)].tolist()
+        return self.batch(rng.integers(len(self.actions), size=size), rng)
+
+    def batch(self, rows: np.ndarray, rng: np.random.Generator) -> CloningBatch:
+        prompts = self.labels[rows, rng.integers(2, size=len(rows))].tolist()
         return CloningBatch(
             {key: values[rows] for key, values in self.obs.items()}, prompts, self.actions[rows]
         )

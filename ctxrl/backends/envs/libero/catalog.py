@@ -23,6 +23,7 @@ STEP_LIMITS = {
     **{f"{suite}_{kind}": limit for suite, limit in _STANDARD.items() for kind in ("task", "swap", "object")},
 }
 OFFICIAL_STARTS = 50
+HAND_SPEEDS = (0.012,) * 3 + (0.11,) * 3  # About a quarter of the 5 cm and 0.5 radians that are asked for.
 
 # Moving parts are visible in a scene, but the task file names only whole fixtures.
 _PARTS = {"microwave": ("door", "handle"), "cabinet": ("drawer", "handle"), "stove": ("knob", "burner")}
@@ -146,6 +147,7 @@ def _describe(task_name: str) -> Task:
         action_convention=ACTION_CONVENTION,
         nouns=tuple(dict.fromkeys(things)),
         parts=tuple((head, part) for head in dict.fromkeys(heads) for part in _PARTS.get(head, ())),
+        hand_speeds=HAND_SPEEDS,
     )
 
 

@@ -5,11 +5,19 @@ from typing import Any
 import numpy as np
 
 from ctxrl.core.protocols import Arrays
+from ctxrl.core.slots import (
+    FINGERS,
+    FROM_HAND,
+    HAND,
+    JOINTS,
+    POSITION,
+    QUATERNION,
+    SLOT_SIZE,
+    SLOTS,
+    THINGS,
+    WRIST,
+)
 
-# Every task has the same width, so that one policy can learn several scenes.
-SLOTS = 8
-JOINTS_PER_SLOT = 3
-SLOT_SIZE = 3 + 3 + 4 + JOINTS_PER_SLOT  # Position, position from the hand, quaternion, joints.
 XYZW = [1, 2, 3, 0]
 
 
@@ -25,7 +33,7 @@ class StateSensor:
         self._joints = [
             (slot, column, model.joint(joint).qposadr[0])
             for slot, name in enumerate(sorted(world.fixtures_dict))
-            for column, joint in enumerate(world.fixtures_dict[name].joints, SLOT_SIZE - JOINTS_PER_SLOT)
+            for column, joint in enumerate(world.fixtures_dict[name].joints, JOINTS.start)
         ]
 
     def read(self) -> Arrays:
@@ -34,14 +42,14 @@ class StateSensor:
         slots = np.zeros((SLOTS, SLOT_SIZE), np.float32)
         used = slots[: len(self._bodies)]
         positions = data.xpos[self._bodies]
-        used[:, :3] = positions
-        used[:, 3:6] = positions - hand
-        used[:, 6:10] = data.xquat[self._bodies][:, XYZW]
+        used[:, POSITION] = positions
+        used[:, FROM_HAND] = positions - hand
+        used[:, QUATERNION] = data.xquat[self._bodies][:, XYZW]
         for slot, column, address in self._joints:
             slots[slot, column] = data.qpos[address]
         return {
-            "robot0_eef_pos": hand,
-            "robot0_eef_quat": data.xquat[self._hand][XYZW],
-            "robot0_gripper_qpos": data.qpos[self._fingers],
-            "object": slots.ravel(),
+            HAND: hand,
+            WRIST: data.xquat[self._hand][XYZW],
+            FINGERS: data.qpos[self._fingers],
+            THINGS: slots.ravel(),
         }

@@ -1,0 +1,115 @@
+"""Successes moved to layouts on which they were never played, so that a few of them teach the whole task.
+
+Near a thing, what the hand should do depends only on where it is relative to that thing (as in MimicGen,
+arXiv 2310.17596). So the two can be moved together in the observation, and no step has to be taken.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from ctxrl.core.episode import Episode
+from ctxrl.core.learners.cloning import Examples
+from ctxrl.core.learners.errands import IN_HAND, Errands
+from ctxrl.core.protocols import Arrays, CloneablePolicy, CloningBatch, Task
+from ctxrl.core.slots import FINGERS, FROM_HAND, HAND, POSITION, QUATERNION, SLOTS, THINGS, WRIST, slots
+
+# Deviations in metres, along x, y and z.
+LEAST_SPREAD = np.array([0.012, 0.012, 0])  # Of a thing's start: a few layouts understate it.
+NEAR, FAR = np.array([0.012, 0.012, 0.006]), np.array([0.04, 0.04, 0.02])  # Of the hand from its path.
+GRIP = np.array([0.007, 0.007, 0.0035])  # Of the hand from what it carries.
+TWIST = 0.03  # Of the wrist, in radians.
+# Noise on what a few successes would otherwise be told apart by: the things' quaternions, and the fingers.
+TILT, SQUEEZE = 0.03, 0.002
+WIDER = 1.2  # Than the spread that was seen.
+APPROACH_STEPS = 40  # In which FAR narrows to NEAR.
+CORRECTION = 0.8  # How much of its straying the hand makes up in one chunk.
+RETRIES, RETRY_STEPS = 0.15, 20  # A share of the first approach, short of its last steps.
+
+
+def can_move(policy: CloneablePolicy, tasks: Sequence[Task]) -> bool:
+    """Frames would still show the things where they were."""
+    reads_slots = policy.view.obs == "state" and {HAND, WRIST, FINGERS, THINGS} <= set(policy.obs_keys)
+    return reads_slots and all(task.hand_speeds for task in tasks)
+
+
+class MovedExamples(Examples):
+    """`seen` are any episodes of the tasks, to tell how their layouts vary."""
+
+    def __init__(
+        self,
+        successes: Sequence[Episode],
+        policy: CloneablePolicy,
+        tasks: Sequence[Task],
+        seen: Sequence[Episode],
+    ) -> None:
+        super().__init__(successes, policy, "original")
+        starts: dict[str, list[np.ndarray]] = {}
+        for episode in (*seen, *successes):
+            starts.setdefault(episode.summary.task, []).append(_start(episode))
+        layouts = {name: np.unique(found, axis=0) for name, found in starts.items()}
+        middles = {name: found.mean(axis=0) for name, found in layouts.items()}
+        spreads = {
+            name: WIDER * np.maximum(found.std(axis=0), LEAST_SPREAD) for name, found in layouts.items()
+        }
+        speeds = {task.name: task.hand_speeds for task in tasks}
+        errands = [Errands.of(episode) for episode in successes]
+        lengths = [len(episode.obs_steps) for episode in successes]
+
+        # For each episode.
+        self._to_middle = np.array([middles[each.summary.task] - _start(each) for each in successes])
+        self._spread = np.array([spreads[each.summary.task] for each in successes])
+        self._speeds = np.array([speeds[each.summary.task] for each in successes])
+        self._end = np.cumsum(lengths)
+        self._first_touch = self._end - lengths + [each.first_touch for each in errands]
+        # For each row.
+        self._episode = np.repeat(np.arange(len(successes)), lengths)
+        self._goal = np.concatenate([each.goal for each in errands])
+        self._steps_left = np.concatenate([each.steps_left for each in errands])
+        self._rides_on = np.concatenate([each.rides_on for each in errands])
+
+    def batch(self, rows: np.ndarray, rng: np.random.Generator) -> CloningBatch:
+        batch = super().batch(rows, rng)
+        obs, actions = batch.obs, batch.actions
+        remoteness = np.minimum(self._steps_left[rows] / APPROACH_STEPS, 1)[:, None]
+        astray = rng.normal(0, NEAR + (FAR - NEAR) * remoteness) + self._after_a_miss(obs, rows, rng)
+        self._move(obs, rows, astray, rng)
+        twist = rng.normal(0, TWIST, astray.shape)
+        obs[WRIST] = (Rotation.from_rotvec(twist) * Rotation.from_quat(obs[WRIST])).as_quat()
+        obs[FINGERS] += rng.normal(0, SQUEEZE, obs[FINGERS].shape)
+
+        reach = self._speeds[self._episode[rows]] * actions.shape[1]
+        actions[..., :6] -= CORRECTION * (np.hstack([astray, twist]) / reach)[:, None]
+        np.clip(actions, -1, 1, out=actions)
+        return batch
+
+    def _after_a_miss(self, obs: Arrays, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """In some rows the hand has closed on nothing and gone on. Returns how far it has to come back."""
+        touch, end = self._first_touch[self._episode[rows]], self._end[self._episode[rows]]
+        approaching = (rows < touch) & (touch < end) & (self._steps_left[rows] > RETRY_STEPS)
+        missed = approaching & (rng.random(len(rows)) < RETRIES)
+        obs[FINGERS][missed] *= rng.random((missed.sum(), 1)) ** 2
+        gone = np.zeros((len(rows), 3))
+        gone[missed] = self.obs[HAND][rng.integers(touch[missed], end[missed])] - obs[HAND][missed]
+        return gone
+
+    def _move(self, obs: Arrays, rows: np.ndarray, astray: np.ndarray, rng: np.random.Generator) -> None:
+        """Each thing gets a new place, and the hand goes along with its goal."""
+        episodes, rides_on, each = self._episode[rows], self._rides_on[rows], np.arange(len(rows))
+        shifts = np.zeros((len(rows), IN_HAND + 1, 3))  # The table's stays zero.
+        shifts[:, :SLOTS] = rng.normal(self._to_middle[episodes], self._spread[episodes])
+        shifts[:, IN_HAND] = shifts[each, self._goal[rows]] + astray
+        carrying = (rides_on == IN_HAND).any(axis=1, keepdims=True)
+        hand = shifts[:, IN_HAND] + carrying * rng.normal(0, GRIP, astray.shape)
+
+        things = slots(obs)
+        used, moved = things.any(axis=2, keepdims=True), shifts[each[:, None], rides_on]
+        things[..., POSITION] += used * moved
+        things[..., FROM_HAND] += used * (moved - hand[:, None])
+        things[..., QUATERNION] += used * rng.normal(0, TILT, things[..., QUATERNION].shape)
+        obs[HAND] += hand
+
+
+def _start(episode: Episode) -> np.ndarray:
+    return slots(episode.obs)[0, :, POSITION]
