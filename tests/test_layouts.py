@@ -48,13 +48,13 @@ def test_errands_are_read_from_how_things_moved():
     # The bowl has gone 2 cm at step 12, and the drawer a tenth of its way at step 54.
     errands = Errands.of(made_up())
     assert errands.goal.tolist() == [BOWL] * 12 + [PLATE] * 18 + [DRAWER] * 40
-    assert errands.steps_left[[0, 11, 12, 30, 53, 60]].tolist() == [12, 1, 18, 24, 1, 0]
+    assert errands.steps_left[[0, 11, 12, 30, 53, 60]].tolist() == [12, 1, 18, 24, 1, 10]
     assert errands.rides_on[:, BOWL].tolist() == [BOWL] * 12 + [IN_HAND] * 18 + [PLATE] * 40
     assert Errands.of(made_up(stride=5)).steps_left[:4].tolist() == [15, 10, 5, 15]
     assert Errands.of(made_up(destination=0.15, plate=0.4)).goal[20] == TABLE
 
 
-@pytest.mark.parametrize("step", [0, 11, 20, 40, 69])
+@pytest.mark.parametrize("step", [0, 11, 20, 40])
 def test_a_moved_observation_is_consistent_and_its_actions_lead_back(step):
     episode, batch = made_up(), moved(step)
     things, goal = slots(batch.obs), Errands.of(episode).goal[step]
@@ -69,6 +69,11 @@ def test_a_moved_observation_is_consistent_and_its_actions_lead_back(step):
     twist = Rotation.from_quat(batch.obs[WRIST]).as_rotvec()
     np.testing.assert_allclose(batch.actions[:, 7, 3:6], -twist, atol=1e-5)
     assert closer.std(axis=0).min() > 0.005 and twist.std() > 0.02
+
+
+def test_the_hand_is_not_drawn_back_while_it_works_a_drawer():
+    assert np.flatnonzero(Errands.of(made_up()).working).tolist() == list(range(54, 70))
+    assert moved(53).actions.any() and not moved(54).actions.any()
 
 
 def test_layouts_spread_as_the_episodes_did_and_a_thing_stays_on_its_support():

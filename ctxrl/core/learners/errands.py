@@ -14,6 +14,7 @@ TABLE, IN_HAND = SLOTS, SLOTS + 1  # What else a thing's place may depend on, nu
 CARRIED, LIFTED, AT_REST = 0.06, 0.02, 0.005  # From where a thing began, and from where it ended.
 ON_TOP = 0.08  # A thing that is put down farther than this from any other has a place on the table.
 WORKED = 0.03  # Of a drawer's travel, or radians of a hinge.
+BEGUN, DONE = 0.1, 0.99  # Shares of that travel.
 SETTLING_STEPS = 12  # A thing that comes to rest this near the end was never let go.
 
 
@@ -24,6 +25,7 @@ class Errands:
     goal: np.ndarray  # The slot that the hand is heading for, or TABLE.
     steps_left: np.ndarray  # Until it gets there.
     rides_on: np.ndarray  # [rows, SLOTS]: a thing's own slot, then IN_HAND, then what it was put on.
+    working: np.ndarray  # Whether the hand is moving a door, a drawer or a knob.
     first_touch: int  # A row, or the number of rows if nothing moved.
 
     @classmethod
@@ -32,7 +34,7 @@ class Errands:
         positions, rows = things[..., POSITION], len(things)
         from_start, from_end = (np.linalg.norm(positions - positions[end], axis=2) for end in (0, -1))
         worked = np.abs(things[..., JOINTS] - things[0, :, JOINTS]).sum(axis=2)
-        rides_on = np.tile(np.arange(SLOTS), (rows, 1))
+        rides_on, working = np.tile(np.arange(SLOTS), (rows, 1)), np.zeros(rows, bool)
         touches = []  # Pairs of a row and a goal.
         for thing in range(SLOTS):
             if from_start[-1, thing] > CARRIED:
@@ -43,11 +45,15 @@ class Errands:
                 rides_on[up:down, thing], rides_on[down:, thing] = IN_HAND, support
                 touches += [(up, thing), (down, support)]
             elif worked[-1, thing] > WORKED:
-                touches.append((int(np.argmax(worked[:, thing] > worked[-1, thing] / 10)), thing))
+                share = worked[:, thing] / worked[-1, thing]
+                begun, done = int(np.argmax(share > BEGUN)), int(np.argmax(share > DONE))
+                done = rows if steps[-1] - steps[done] < SETTLING_STEPS else done
+                working[begun:done] = True
+                touches += [(begun, thing), (done, thing)]
         when, goals = np.array(sorted(touches) or [(rows, TABLE)]).T
         coming = np.searchsorted(when, np.arange(rows), "right").clip(max=len(when) - 1)
         arrival = np.append(steps, episode.summary.steps)[when[coming]]
-        return cls(goals[coming], np.maximum(arrival - steps, 0), rides_on, int(when[0]))
+        return cls(goals[coming], np.maximum(arrival - steps, 0), rides_on, working, int(when[0]))
 
 
 def _support(things: np.ndarray, thing: int) -> int:

@@ -67,6 +67,7 @@ class MovedExamples(Examples):
         self._episode = np.repeat(np.arange(len(successes)), lengths)
         self._goal = np.concatenate([each.goal for each in errands])
         self._steps_left = np.concatenate([each.steps_left for each in errands])
+        self._working = np.concatenate([each.working for each in errands])
         self._rides_on = np.concatenate([each.rides_on for each in errands])
 
     def batch(self, rows: np.ndarray, rng: np.random.Generator) -> CloningBatch:
@@ -80,7 +81,9 @@ class MovedExamples(Examples):
         obs[FINGERS] += rng.normal(0, SQUEEZE, obs[FINGERS].shape)
 
         reach = self._speeds[self._episode[rows]] * actions.shape[1]
-        actions[..., :6] -= CORRECTION * (np.hstack([astray, twist]) / reach)[:, None]
+        back = -CORRECTION * np.hstack([astray, twist]) / reach
+        back[self._working[rows]] = 0  # Drawn back to its path, a hand stops short of shutting a door.
+        actions[..., :6] += back[:, None]
         np.clip(actions, -1, 1, out=actions)
         return batch
 
