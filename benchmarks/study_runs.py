@@ -84,17 +84,16 @@ WARM_METHODS = {
 # Two of the tuning tasks.
 ABLATED = (
     Target("libero_90/33", "microwave", "Close the microwave", cold=True, budget=10_000, seeds=2),
-    Target("libero_90/17", "kitchen", "Middle bowl on the back one", budget=12_000),
+    Target("libero_90/65", "mugs", "Red mug on the left plate", budget=7000),
 )
-EARLY = "--patience 2"
 ABLATIONS = {
-    "whole": Method("Every ingredient", EARLY),
-    "no-search": Method("Without the search", EARLY, searches=False),
+    "whole": Method("`auto`", LIMITED),
+    "no-search": Method("Without the search", LIMITED, searches=False),
     "no-cloning": Method("Without any cloning", f"--algo dsrl {LIMITED}"),
-    "no-reclone": Method("Without later cloning", f"{EARLY} --no-reclone"),
-    "no-rl": Method("Without RL", f"{EARLY} --updates-per-decision 0 --reward outcome"),
-    "no-svm": Method("Without SVM", f"{EARLY} --reward outcome"),
-    "no-early-end": Method("Without ending early, which is `auto`", ""),
+    "no-moving": Method("Without moving layouts", f"--no-move-layouts {LIMITED}"),
+    "no-reclone": Method("Without later cloning", f"--no-reclone {LIMITED}"),
+    "no-rl": Method("Without RL", f"--updates-per-decision 0 --reward outcome {LIMITED}"),
+    "no-svm": Method("Without SVM", f"--reward outcome {LIMITED}"),
 }
 
 
