@@ -39,21 +39,25 @@ class Errands:
         for thing in range(SLOTS):
             if from_start[-1, thing] > CARRIED:
                 up = int(np.argmax(from_start[:, thing] > LIFTED))
-                down = int(np.argmax(from_end[:, thing] < AT_REST))
-                down = rows if steps[-1] - steps[down] < SETTLING_STEPS else down
+                down = _let_go(from_end[:, thing] < AT_REST, steps)
                 support = _support(things, thing)
                 rides_on[up:down, thing], rides_on[down:, thing] = IN_HAND, support
                 touches += [(up, thing), (down, support)]
             elif worked[-1, thing] > WORKED:
                 share = worked[:, thing] / worked[-1, thing]
-                begun, done = int(np.argmax(share > BEGUN)), int(np.argmax(share > DONE))
-                done = rows if steps[-1] - steps[done] < SETTLING_STEPS else done
+                begun, done = int(np.argmax(share > BEGUN)), _let_go(share > DONE, steps)
                 working[begun:done] = True
                 touches += [(begun, thing), (done, thing)]
         when, goals = np.array(sorted(touches) or [(rows, TABLE)]).T
         coming = np.searchsorted(when, np.arange(rows), "right").clip(max=len(when) - 1)
         arrival = np.append(steps, episode.summary.steps)[when[coming]]
         return cls(goals[coming], np.maximum(arrival - steps, 0), rides_on, working, int(when[0]))
+
+
+def _let_go(at_rest: np.ndarray, steps: np.ndarray) -> int:
+    """The row at which the hand left a thing, or the number of rows if it never did."""
+    row = int(np.argmax(at_rest))
+    return len(steps) if steps[-1] - steps[row] < SETTLING_STEPS else row
 
 
 def _support(things: np.ndarray, thing: int) -> int:

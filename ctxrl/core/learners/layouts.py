@@ -7,7 +7,6 @@ arXiv 2310.17596). So the two can be moved together in the observation, and no s
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.spatial.transform import Rotation
 
 from ctxrl.core.episode import Episode
 from ctxrl.core.learners.cloning import Examples
@@ -71,6 +70,8 @@ class MovedExamples(Examples):
         self._rides_on = np.concatenate([each.rides_on for each in errands])
 
     def batch(self, rows: np.ndarray, rng: np.random.Generator) -> CloningBatch:
+        from scipy.spatial.transform import Rotation  # Slow to import, and many runs move nothing.
+
         batch = super().batch(rows, rng)
         obs, actions = batch.obs, batch.actions
         remoteness = np.minimum(self._steps_left[rows] / APPROACH_STEPS, 1)[:, None]
