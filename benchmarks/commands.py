@@ -1,6 +1,6 @@
 """Every command's wall time, start-up included: python benchmarks/commands.py [LARGE]
 
-LARGE is the large store's episodes, 1,000 by default. It needs `pip install py-spy`.
+LARGE is the large store's episodes, 1,000 by default. It needs `uv pip install py-spy`.
 """
 
 import contextlib

@@ -1,6 +1,6 @@
 """SAC updates a second, beside Stable-Baselines3's: python benchmarks/sac.py [cpu|cuda]
 
-Needs `pip install stable-baselines3`. An update samples a batch from replay and trains the critics, the
+Needs `uv pip install stable-baselines3`. An update samples a batch from replay and trains the critics, the
 actor and the temperature once each, in float32 on one thread.
 """
 

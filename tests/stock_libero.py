@@ -1,8 +1,8 @@
-"""The oracle: LIBERO as its users run it, with nothing of ctxrl's but the texture correction."""
+"""The oracle: LIBERO as its users run it, with nothing of ctxrl's but `correct_libero`."""
 
-import mujoco
 import numpy as np
 
+from ctxrl import correct_libero
 from ctxrl.backends.envs.libero import catalog
 from ctxrl.backends.envs.libero.libraries import import_simulator
 
@@ -10,6 +10,7 @@ IDLE = [0, 0, 0, 0, 0, 0, -1]
 
 
 def make(task_name, image_size=None):
+    correct_libero()
     wrappers = import_simulator()
     path = str(catalog.problem(task_name).path)
     if image_size:
@@ -23,12 +24,6 @@ def begin(env, seed, init_state):
     """The layout that the seed gives, and the first observation from `init_state`."""
     env.seed(seed)
     env.reset()
-    if renderer := env.sim._render_context_offscreen:
-        model = env.sim.model._model
-        model.tex_colorspace[:] = mujoco.mjtColorSpace.mjCOLORSPACE_LINEAR
-        renderer.gl_ctx.make_current()
-        for texture in range(model.ntex):
-            mujoco.mjr_uploadTexture(model, renderer.con, texture)
     layout = env.get_sim_state()
     env.set_init_state(init_state)
     for _ in range(10):

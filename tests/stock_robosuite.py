@@ -1,4 +1,4 @@
-"""The oracle: robosuite as robomimic sets it up, with nothing of ctxrl's."""
+"""The oracle: robosuite as robomimic sets it up, with nothing of ctxrl's but the contacts."""
 
 import numpy as np
 
@@ -9,7 +9,9 @@ NAMES = {"robosuite/Lift": "Lift", "robosuite/Can": "PickPlaceCan", "robosuite/S
 
 def make(task_name, image_size=None):
     robosuite = import_quietly("robosuite")
-    return robosuite.make(
+    from ctxrl.backends.envs.panda.physics import correct_contacts, correct_on_compiling
+
+    env = robosuite.make(
         NAMES[task_name],
         robots="Panda",
         controller_configs=robosuite.load_controller_config(default_controller="OSC_POSE"),
@@ -19,6 +21,8 @@ def make(task_name, image_size=None):
         camera_heights=image_size,
         camera_widths=image_size,
     )
+    correct_on_compiling(env, correct_contacts)
+    return env
 
 
 def replay(task_name, seed, actions, image_size=None):

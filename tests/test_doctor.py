@@ -47,7 +47,7 @@ def test_a_version_outside_the_requirements_gets_its_pip_line(monkeypatch):
         "ruff<0; extra == 'dev'",
     ]
     monkeypatch.setattr(metadata, "requires", lambda name: wanted)
-    with pytest.raises(CtxrlError, match=r"^mujoco is [\d.]+; run: pip install 'mujoco==0.1'$"):
+    with pytest.raises(CtxrlError, match=r"^mujoco is [\d.]+; run: uv pip install 'mujoco==0.1'$"):
         doctor._versions()
 
 

@@ -83,7 +83,7 @@ def test_stock_stepping_takes_over_and_gives_the_same_episodes(cause, monkeypatc
     with opened(MICROWAVE, view) as env:
         fast = demonstrate(env, view, 1)
     if cause == "version":
-        monkeypatch.setattr("ctxrl.backends.envs.panda.env.EXACT_ON", {"mujoco": "0.1"})
+        monkeypatch.setattr("ctxrl.backends.envs.panda.env.EXACT_ON_ROBOSUITE", "0.1")
     else:
         monkeypatch.setattr(type(env.stepper), "agrees_with_stock", lambda self: False)
     with opened(MICROWAVE, view) as env:

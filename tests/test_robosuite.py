@@ -84,7 +84,7 @@ def test_resizing_the_cube_gives_the_model_that_stock_robosuite_compiles():
 def test_stock_stepping_takes_over_and_gives_the_same_episode(monkeypatch):
     with opened("robosuite/Lift") as env:
         fast = demonstrate(env, 0)
-    monkeypatch.setattr("ctxrl.backends.envs.panda.env.EXACT_ON", {"mujoco": "0.1"})
+    monkeypatch.setattr("ctxrl.backends.envs.panda.env.EXACT_ON_ROBOSUITE", "0.1")
     with opened("robosuite/Lift") as env:
         assert type(env.stepper).__name__ == "StockStepper"
         slow = demonstrate(env, 0)

@@ -7,6 +7,7 @@ from ctxrl.core.errors import UsageError
 from ctxrl.core.settings import Settings, setting
 
 if TYPE_CHECKING:
+    from ctxrl.core.episode import Summary
     from ctxrl.datasets.artifact import Artifact
 
 
@@ -47,9 +48,21 @@ def run(options: Options) -> dict[str, Any]:
         if not np.array_equal(store_a.read(a).init_state, store_b.read(b).init_state):
             raise refuse(f"their start states differ in episode {a.index} of {a.task}")
     result = compare_by_task(pairs)
-    result["a"] |= {"path": str(first.path), "unpaired": len(episodes_a) - len(pairs)}
-    result["b"] |= {"path": str(second.path), "unpaired": len(episodes_b) - len(pairs)}
+    for side, artifact, episodes in (("a", first, episodes_a), ("b", second, episodes_b)):
+        result[side] |= {
+            "path": str(artifact.path),
+            "unpaired": len(episodes) - len(pairs),
+            "physics": sorted({_physics(episode, artifact) for episode in episodes} - {""}),
+        }
     return result
+
+
+def _physics(episode: "Summary", run: "Artifact") -> str:
+    """An episode that does not say ran on the MuJoCo that its run began with, if on any."""
+    from ctxrl.datasets.artifact import has_benchmark_physics
+
+    unsaid = f"mujoco {run.manifest.versions.get('mujoco')}" if has_benchmark_physics(episode.task) else ""
+    return episode.physics or unsaid
 
 
 def _open_run(path: str) -> "Artifact":
@@ -70,6 +83,10 @@ def show(result: dict[str, Any]) -> str:
         lines.append(
             f"{side.upper()}: {result[side]['path']}" + (f" ({unpaired} unpaired)" if unpaired else "")
         )
+    if result["a"]["physics"] != result["b"]["physics"]:
+        a, b = (" and ".join(result[side]["physics"]) for side in "ab")
+        lines.append(f"A ran on {a}, and B on {b}.")
+        lines.append("Their rates are comparable, but one policy can end an episode differently on each.")
     rows = [["task", "A", "B", "pairs", "only A", "only B", "B - A", "95% interval", "p"]]
     for name, compared in (
         result["per_task"] | ({"all": result} if len(result["per_task"]) > 1 else {})

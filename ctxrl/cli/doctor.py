@@ -69,7 +69,7 @@ def _versions() -> str:
             unfit.append((f"{wanted.name} is {installed or 'missing'}", f"'{wanted.name}{wanted.specifier}'"))
     if unfit:
         faults, fixes = zip(*unfit, strict=True)
-        raise CtxrlError(f"{', '.join(faults)}; run: pip install {' '.join(fixes)}")
+        raise CtxrlError(f"{', '.join(faults)}; run: uv pip install {' '.join(fixes)}")
     return ", ".join(f"{name} {version}" for name, version in library_versions().items())
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from ctxrl.cli.options import POSITIONAL, Text
-from ctxrl.core.errors import UsageError
+from ctxrl.core.errors import UsageError, missing_extra
 from ctxrl.core.settings import Settings, setting
 
 if TYPE_CHECKING:
@@ -61,9 +61,7 @@ def run(options: Options) -> dict[str, Any]:
         write_robomimic(out, store, _every_step(store, summaries, options), robosuite)
     else:
         if not importlib.util.find_spec("pyarrow"):
-            raise UsageError(
-                "LeRobot's format needs pyarrow; in ctxrl's checkout, run: pip install '.[lerobot]'"
-            )
+            raise missing_extra("pyarrow, which LeRobot's format needs,", "lerobot")
         from ctxrl.datasets.lerobot import write_lerobot
 
         summaries = list(filter(usable, summaries))

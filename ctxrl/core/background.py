@@ -3,12 +3,9 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
-
-Result = TypeVar("Result")
 
 
-def in_background(function: Callable[..., Result], *arguments: object) -> Future[Result]:
+def in_background[Result](function: Callable[..., Result], *arguments: object) -> Future[Result]:
     """On a daemon thread: an executor's would keep Ctrl-C waiting for a silent server."""
     future: Future[Result] = Future()
 

@@ -12,6 +12,8 @@ from ctxrl.core.protocols import Arrays, Task
 Outcome = Literal["success", "failure", "error", "aborted", "unknown", "discarded"]
 Verdict = Literal["success", "failure", "discarded"]
 
+BENCHMARK_MUJOCO = "3.3.7"  # The last release with the contacts that published results had.
+
 
 def derive_seed(*parts: object) -> int:
     """A 32-bit seed that depends on `parts` alone, in any process."""
@@ -62,6 +64,7 @@ class Summary:
     label_model: str = ""
     corrections: int = 0  # How often a label replaced an earlier one.
     attempt: int = 0  # Aborted episodes count from 1, and leave their index free for another attempt.
+    physics: str = ""  # Empty on a real robot, or where it was not recorded.
 
     @property
     def success(self) -> bool:
@@ -87,6 +90,7 @@ class Summary:
             evaluation=plan.evaluation,
             official_start=plan.official_start,
             error=error,
+            physics=plan.task.physics,
         )
 
 

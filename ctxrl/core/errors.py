@@ -22,6 +22,10 @@ class BusyError(CtxrlError):
     exit_status = 75
 
 
+def missing_extra(library: str, extra: str) -> UsageError:
+    return UsageError(f"{library} is not installed; in ctxrl's checkout, run: uv pip install '.[{extra}]'")
+
+
 def nearest(given: str, choices: Iterable[str]) -> str:
     """The choice that looks most like `given`."""
     matcher = difflib.SequenceMatcher(b=given.lower(), autojunk=False)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,12 +14,11 @@ from ctxrl.core.protocols import Arrays, Demonstrator, Env, Task, View, is_image
 Ask = Callable[[Arrays], np.ndarray]  # An observation for the policy, and the chunk of actions it returns.
 Gate = Callable[[np.ndarray], np.ndarray | None]  # The action to take in an action's place. None ends there.
 
-Result = TypeVar("Result", covariant=True)
 
 DEMONSTRATOR_FRAME_STRIDE = 5  # As often as a VLA replans on LIBERO.
 
 
-class Job(Protocol[Result]):
+class Job[Result](Protocol):
     @property
     def task(self) -> Task: ...
 
@@ -142,7 +141,7 @@ class Workers(Protocol):
         """Wait for at least one worker, and return each `Request`, `Crash` or result that has come."""
 
 
-def run_alone(job: Job[Result], workers: Workers, failure: str) -> Result:
+def run_alone[Result](job: Job[Result], workers: Workers, failure: str) -> Result:
     """A job that needs no policy, while the workers have no other."""
     workers.send(0, job)
     ((_, result),) = workers.receive()

@@ -35,6 +35,7 @@ class Task:
     # How far a unit of each of the first six actions takes the hand in a step: metres along x, y and z, then
     # radians about them. With a state as in `slots`, this lets cloning move successes to other layouts.
     hand_speeds: tuple[float, ...] = ()
+    physics: str = ""  # The engine that simulates it, for episodes to record.
 
     def within(self, steps: int | None) -> Task:
         """The same task, with its episodes ended at that step if it allows more."""

@@ -42,7 +42,7 @@ def joined(policy: str) -> Iterator[None]:
     if count() == 1:
         yield
         return
-    policies = [None] * count()
+    policies: list[str | None] = [None] * count()
     with _talking():
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=PATIENCE

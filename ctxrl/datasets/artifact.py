@@ -15,6 +15,7 @@ from typing import Any, Literal, Self
 import filelock
 import pydantic
 
+from ctxrl.core.episode import BENCHMARK_MUJOCO
 from ctxrl.core.errors import BusyError, UsageError, nearest
 from ctxrl.core.files import read_json, remove_leftovers, write_json
 
@@ -188,10 +189,25 @@ def _resumed(existing: Artifact, new: Manifest, budget: str | None) -> Manifest:
 
 
 def simulator_change(first: Manifest, second: Manifest) -> str | None:
-    """A library whose version differs: episodes from two simulators must not share one score."""
-    in_gym = any(task.startswith("gym/") for task in first.settings.get("task", []))
-    libraries = (*SIMULATORS, "gymnasium") if in_gym else SIMULATORS
+    """A library whose version differs in a way that changes the tasks, which one score must not mix."""
+    tasks = first.settings.get("task", [])
+    libraries = [*SIMULATORS]
+    if any(task.startswith("gym/") for task in tasks):
+        libraries.append("gymnasium")
+    elif tasks and all(task.startswith("widowx") for task in tasks):
+        return None
+    elif all(map(has_benchmark_physics, tasks)) and _contacts(first) == _contacts(second):
+        libraries.remove("mujoco")
     return next((name for name in libraries if first.versions.get(name) != second.versions.get(name)), None)
+
+
+def has_benchmark_physics(task: str) -> bool:
+    return task.startswith(("libero_", "robosuite/"))
+
+
+def _contacts(manifest: Manifest) -> str | None:
+    """The MuJoCo whose contacts LIBERO and robosuite had. Without a correction, the installed one."""
+    return manifest.versions.get("contacts", manifest.versions.get("mujoco"))
 
 
 def library_versions() -> dict[str, str]:
@@ -199,7 +215,7 @@ def library_versions() -> dict[str, str]:
     for library in LIBRARIES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[library] = metadata.version(library)
-    return versions
+    return versions | ({"contacts": BENCHMARK_MUJOCO} if "mujoco" in versions else {})
 
 
 def _not_an_artifact(path: Path) -> str:

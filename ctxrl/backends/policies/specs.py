@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote, unquote
 
 import pydantic
@@ -10,10 +10,8 @@ import pydantic
 from ctxrl.core.errors import UsageError, unknown
 from ctxrl.core.settings import Settings
 
-Options = TypeVar("Options", bound=Settings)
 
-
-def split_spec(spec: str, options: type[Options]) -> tuple[str, Options]:
+def split_spec[Options: Settings](spec: str, options: type[Options]) -> tuple[str, Options]:
     """What precedes the `?`, and the options after it."""
     name, _, query = spec.partition("?")
     given: dict[str, str] = {}
@@ -35,7 +33,7 @@ def join_spec(name: str, options: Settings) -> str:
     return escaped(name) + ("?" + "&".join(pairs) if pairs else "")
 
 
-def validated(settings: type[Options], values: Mapping[str, Any], context: str) -> Options:
+def validated[Options: Settings](settings: type[Options], values: Mapping[str, Any], context: str) -> Options:
     try:
         return settings.model_validate(values)
     except pydantic.ValidationError as invalid:

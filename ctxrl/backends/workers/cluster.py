@@ -11,7 +11,7 @@ import sys
 from typing import Any, Self
 
 from ctxrl.backends.workers.local import LocalWorkers, warn_once
-from ctxrl.core.errors import BusyError, CtxrlError, UsageError
+from ctxrl.core.errors import BusyError, CtxrlError, UsageError, missing_extra
 from ctxrl.core.jobs import Crash, Request
 
 CONNECTING_SECONDS = 5
@@ -22,7 +22,7 @@ SPARE_STARTS = 3  # Failures in a row, beyond one for each worker, that show the
 def connect(address: str) -> list[int]:
     """Join the cluster whose head is at HOST:PORT, and return the CPUs of each node. It never starts one."""
     if not importlib.util.find_spec("ray"):
-        raise UsageError("Ray is not installed; in ctxrl's checkout, run: pip install '.[ray]'")
+        raise missing_extra("Ray", "ray")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     host, _, port = address.rpartition(":")
     on_termination = signal.getsignal(signal.SIGTERM)

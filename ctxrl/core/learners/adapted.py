@@ -4,7 +4,6 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Generic, TypeVar
 
 import numpy as np
 import torch
@@ -15,8 +14,6 @@ from ctxrl.core.protocols import Arrays, CloneablePolicy, CloningBatch, Policy, 
 from ctxrl.core.saved import Saved
 from ctxrl.core.tensors import fingerprint
 
-Network = TypeVar("Network", bound=Saved)
-
 
 class Adapter(Saved):
     """A network that SAC trains."""
@@ -25,7 +22,7 @@ class Adapter(Saved):
     state_size: int
 
 
-class Adapted(ABC, Generic[Network]):
+class Adapted[Network: Saved](ABC):
     """It can be cloned into if its base can: that trains the base, and leaves the network as it is."""
 
     def __init__(self, base: Policy, network: Network, view: View, exploring: bool = False) -> None:

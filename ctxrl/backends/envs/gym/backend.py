@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 from ctxrl.backends.children import tethered
-from ctxrl.core.errors import UsageError
+from ctxrl.core.errors import UsageError, missing_extra
 from ctxrl.core.protocols import Env, Task, View
 
 
@@ -20,7 +20,7 @@ def resolve(spec: str) -> list[Task]:
             f"unknown task {spec[:200]!r}; name a Gymnasium environment as gym/ID or gym/module:ID"
         )
     if not importlib.util.find_spec("gymnasium"):
-        raise UsageError("Gymnasium is not installed; in ctxrl's checkout, run: pip install '.[gym]'")
+        raise missing_extra("Gymnasium", "gym")
     # In a process like a worker's: simulators print to standard output from C, and keep their memory.
     command = [sys.executable, "-P", "-m", "ctxrl.backends.envs.gym.description", spec]
     with tethered(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:

@@ -35,6 +35,7 @@ def describe(name: str) -> dict[str, Any]:
             "max_steps": int(spec.max_episode_steps),
             "action_size": actions.size,
             "action_convention": f"gym: {convention}; {actions.size} values from -1 to 1",
+            "physics": f"mujoco {sys.modules['mujoco'].__version__}" if "mujoco" in sys.modules else "",
         }
 
 

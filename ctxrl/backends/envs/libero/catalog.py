@@ -10,7 +10,7 @@ import numpy as np
 
 from ctxrl.backends.envs.libero.libraries import import_benchmark
 from ctxrl.backends.envs.panda import ACTION_CONVENTION
-from ctxrl.backends.envs.panda.libraries import unattended
+from ctxrl.backends.envs.panda.libraries import physics, unattended
 from ctxrl.backends.envs.robosuite.backend import TASKS as ROBOSUITE_TASKS
 from ctxrl.core.errors import UsageError, unknown
 from ctxrl.core.protocols import Task
@@ -148,6 +148,7 @@ def _describe(task_name: str) -> Task:
         nouns=tuple(dict.fromkeys(things)),
         parts=tuple((head, part) for head in dict.fromkeys(heads) for part in _PARTS.get(head, ())),
         hand_speeds=HAND_SPEEDS,
+        physics=physics(),
     )
 
 

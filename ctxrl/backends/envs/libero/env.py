@@ -19,12 +19,6 @@ ARM_SPREAD = 0.02  # Radians, as in the official start states. LIBERO's reset le
 EDITED_BY_EPISODES = ("body_pos", "body_quat", "site_rgba")  # Fixture poses and the stove's glow.
 
 
-def correct_textures(model: Any) -> None:
-    """MuJoCo 3.3.3 began to load some textures as sRGB, darker than any checkpoint was trained on."""
-    if hasattr(model, "tex_colorspace"):
-        model.tex_colorspace[:] = mujoco.mjtColorSpace.mjCOLORSPACE_LINEAR
-
-
 class LiberoStage(Stage):
     observed_after = 24  # A reset and set_init_state each advance robosuite's sampling clock.
 
@@ -38,6 +32,12 @@ class LiberoStage(Stage):
             body, element = model.body(fixture.root_body).id, fixture.get_obj()
             self._pristine["body_pos"][body] = element.get("pos", "0 0 0").split()
             self._pristine["body_quat"][body] = element.get("quat", "1 0 0 0").split()
+
+    @staticmethod
+    def correct(model: Any) -> None:
+        Stage.correct(model)
+        # MuJoCo 3.3.3 began to load some textures as sRGB, darker than any checkpoint was trained on.
+        model.tex_colorspace[:] = mujoco.mjtColorSpace.mjCOLORSPACE_LINEAR
 
     def forget(self) -> None:
         # Every reset appends the open/close samplers again, which shifts later resets' random stream.
@@ -69,7 +69,6 @@ class LiberoEnv(PandaEnv):
         self._wrapper.set_init_state(state)
 
     def _begin(self, seed: int, official_start: int | None) -> Arrays:
-        correct_textures(self.world.sim.model._model)
         self._sensor = StateSensor(self.world)
         self.init_state = self.state()
         if official_start is None:

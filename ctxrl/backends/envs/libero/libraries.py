@@ -15,3 +15,14 @@ def import_benchmark() -> ModuleType:
 def import_simulator() -> ModuleType:
     import_benchmark()
     return import_quietly("libero.libero.envs.env_wrapper")
+
+
+def correct_stock_libero() -> None:
+    import_simulator()
+    from libero.libero.envs.bddl_base_domain import BDDLBaseDomain
+
+    from ctxrl.backends.envs.libero.env import LiberoStage
+    from ctxrl.backends.envs.panda.physics import correct_on_compiling, install_collider
+
+    install_collider()  # Now, so that a refusal comes from this call.
+    correct_on_compiling(BDDLBaseDomain, LiberoStage.correct)

@@ -10,20 +10,20 @@ import numpy as np
 
 from ctxrl.backends.envs.panda.blind import without_looks
 from ctxrl.backends.envs.panda.camera import Renderer
+from ctxrl.backends.envs.panda.physics import correct_on_compiling
 from ctxrl.backends.envs.panda.stock import Stage, StockStepper
 from ctxrl.core.protocols import Arrays, Task, View
 
 log = logging.getLogger(__name__)
 
-EXACT_ON = {"mujoco": "3.3.7", "robosuite": "1.4.0"}
+EXACT_ON_ROBOSUITE = "1.4.0"
 CAMERAS = ("agentview", "robot0_eye_in_hand")
 BLOW_UPS = [int(getattr(mujoco.mjtWarning, f"mjWARN_BAD{field}")) for field in ("QPOS", "QVEL", "QACC")]
 
 
 def _fastest_exact_stepper(stage: Stage) -> StockStepper:
-    if any(version(library) != tested for library, tested in EXACT_ON.items()):
-        needed = " and ".join(f"{library} {tested}" for library, tested in EXACT_ON.items())
-        log.warning("using robosuite's slower stock stepping: the fast path needs %s", needed)
+    if version("robosuite") != EXACT_ON_ROBOSUITE:
+        log.warning("using robosuite's slower stock stepping: the fast path needs %s", EXACT_ON_ROBOSUITE)
         return StockStepper(stage)
     from ctxrl.backends.envs.panda.fast import FastStepper
 
@@ -43,6 +43,8 @@ class PandaEnv(ABC):
         with without_looks() if view.obs == "state" else contextlib.nullcontext():
             stage = self._build()
         self.world = stage.world
+        stage.correct(self.world.sim.model._model)
+        correct_on_compiling(self.world, stage.correct)
         self.stepper = _fastest_exact_stepper(stage)
         self._renderer: Renderer | None = None
 

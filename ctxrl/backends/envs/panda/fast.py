@@ -64,7 +64,6 @@ class FastStepper(StockStepper):
             qvel=data.qvel,
             ctrl=data.ctrl,
             bias_force=data.qfrc_bias,
-            sparse_mass=data.qM,
             hand_position=data.site_xpos[robot.eef_site_id],
             hand_rotation=data.site_xmat[robot.eef_site_id].reshape(3, 3),
             ctrl_range=self._model.actuator_ctrlrange,

@@ -7,6 +7,8 @@ import numpy as np
 from robosuite.utils.errors import RandomizationError
 from robosuite.utils.observables import Observable, sensor
 
+from ctxrl.backends.envs.panda.physics import correct_contacts
+
 PLACEMENT_TRIES = 100
 SUBSTEPS = 25
 
@@ -18,6 +20,11 @@ class Stage:
 
     def __init__(self, world: Any) -> None:
         self.world = world
+
+    @staticmethod
+    def correct(model: Any) -> None:
+        """Make a newly compiled model behave as the benchmark's did."""
+        correct_contacts(model)
 
     def forget(self) -> None:
         """Drop what earlier resets left behind, and compiling the scene again would keep."""

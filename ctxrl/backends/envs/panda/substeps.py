@@ -4,20 +4,19 @@ Contact amplifies a last-bit difference into another outcome, so every product h
 order and memory layout that it has in robosuite, and the linear algebra is robosuite's own.
 """
 
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import llvmlite.binding
-import mujoco
 import numba
 import numpy as np
 from numba import int32, uintp, void
 from numba.core.types import ExternalFunction
 from robosuite.utils.control_utils import nullspace_torques, opspace_matrices, orientation_error
 
+from ctxrl.backends.envs.panda.physics import LIBRARY
+
 # Calling by symbol rather than by address lets numba cache the compiled loop between runs.
-for _library in Path(mujoco.__file__).parent.glob("libmujoco.*"):
-    llvmlite.binding.load_library_permanently(str(_library))
+llvmlite.binding.load_library_permanently(LIBRARY)
 _mj_step1: Any = ExternalFunction("mj_step1", void(uintp, uintp))
 _mj_step2: Any = ExternalFunction("mj_step2", void(uintp, uintp))
 _mj_full_m: Any = ExternalFunction("mj_fullM", void(uintp, uintp, uintp))
@@ -36,7 +35,6 @@ class Rig(NamedTuple):
     qvel: np.ndarray
     ctrl: np.ndarray
     bias_force: np.ndarray
-    sparse_mass: np.ndarray
     hand_position: np.ndarray
     hand_rotation: np.ndarray
     ctrl_range: np.ndarray
@@ -52,7 +50,7 @@ def _arm_torques(rig: Rig, goal_position: np.ndarray, goal_rotation: np.ndarray)
     jacobian = np.empty((6, dofs))
     full_mass = np.empty((dofs, dofs))
     _mj_jac_site(rig.model, rig.data, jacobian.ctypes.data, jacobian[3:].ctypes.data, rig.site)
-    _mj_full_m(rig.model, full_mass.ctypes.data, rig.sparse_mass.ctypes.data)
+    _mj_full_m(rig.model, rig.data, full_mass.ctypes.data)
 
     mass = np.asfortranarray(full_mass[:ARM, :ARM])
     j_full = np.asfortranarray(jacobian[:, :ARM])

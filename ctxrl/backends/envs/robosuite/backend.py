@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ctxrl.backends.envs.panda import ACTION_CONVENTION
-from ctxrl.backends.envs.panda.libraries import import_quietly, require
+from ctxrl.backends.envs.panda.libraries import import_quietly, physics, require
 from ctxrl.core.errors import UsageError, unknown
 from ctxrl.core.protocols import Demonstrator, Env, Task, View
 
@@ -40,6 +40,7 @@ def _describe(name: str) -> Task:
         action_size=7,
         action_convention=ACTION_CONVENTION,
         nouns=nouns,
+        physics=physics(),
     )
 
 

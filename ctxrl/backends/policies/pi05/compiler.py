@@ -4,7 +4,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -14,12 +14,11 @@ from ctxrl.core.errors import UsageError
 SETTINGS: dict[str, Any] = {"options": {"split_reductions": False}}
 MOST_VERSIONS = 64  # Of one block: a batch of one, gradients, and each model size or dtype add one.
 
-Block = TypeVar("Block", bound=Callable[..., Any])
 
 _varying: dict[Callable[..., Any], list[tuple[int, ...]]] = {}
 
 
-def varying(**dimensions: tuple[int, ...]) -> Callable[[Block], Block]:
+def varying[Block: Callable[..., Any]](**dimensions: tuple[int, ...]) -> Callable[[Block], Block]:
     """Declare which dimensions of a block's arguments count rows or tokens. The rest compile as constants."""
 
     def declare(block: Block) -> Block:

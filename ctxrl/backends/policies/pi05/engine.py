@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Sequence
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -25,8 +24,6 @@ TOKEN_STEP = 8  # Prompts are padded to a multiple, for aligned matrices and few
 PREFIX_ROWS = 16  # A prefix's activations take about 60 MB a row.
 FULL_TRAINING_ROWS = 32
 VALUE_WIDTHS = (1024, 512, 256)
-
-Row = TypeVar("Row")
 
 
 class Engine:
@@ -175,7 +172,7 @@ def _slices(rows: int, size: int, first: int = 0) -> list[slice]:
     return [slice(start, start + size) for start in range(first, rows, size)]
 
 
-def _runs(rows: Sequence[Row], size: int) -> list[Sequence[Row]]:
+def _runs[Row](rows: Sequence[Row], size: int) -> list[Sequence[Row]]:
     return [rows[part] for part in _slices(len(rows), size)]
 
 

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Generic, TypeVar
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -10,7 +9,6 @@ from scipy.spatial.transform import Rotation
 from ctxrl.backends.envs.panda.scripted.scene import UP, Pose, Scene, distance, turn, unit
 
 Motion = Iterator[tuple[np.ndarray, str]]
-SceneT = TypeVar("SceneT", bound=Scene)
 
 OPEN, CLOSED = -1.0, 1.0
 DOWNWARD = np.array([[0.0, 1, 0], [1, 0, 0], [0, 0, -1]])  # The hand at home.
@@ -30,7 +28,7 @@ def facing(fingers: np.ndarray, lean: np.ndarray | None = None) -> np.ndarray:
     return upright if lean is None else turn(np.cross(lean, UP)) @ upright
 
 
-class Arm(Generic[SceneT]):
+class Arm[SceneT: Scene]:
     def __init__(self, scene: SceneT, rng: np.random.Generator) -> None:
         self.scene, self._rng = scene, rng
         self.home = Pose(scene.hand().position, DOWNWARD)
