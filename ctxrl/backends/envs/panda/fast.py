@@ -5,6 +5,7 @@ from typing import Any
 
 import mujoco
 import numpy as np
+from robosuite.models.base import MujocoModel
 
 from ctxrl.backends.envs.panda.stock import SUBSTEPS, Stage, StockStepper
 from ctxrl.backends.envs.panda.substeps import Rig, advance
@@ -16,6 +17,22 @@ class FastStepper(StockStepper):
         self.world.hard_reset = False
         self._model, self._data = self.world.sim.model._model, self.world.sim.data._data
         self._rig: Rig | None = None
+        self._model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_SENSOR)  # Nothing reads the forces.
+        self._geom_masks: dict[str, np.ndarray] = {}
+        self.world.check_contact = self._check_contact
+
+    def _check_contact(self, first: Any, second: Any = None) -> bool:
+        """robosuite's, which success checks call, looks up the name of every contact's geoms."""
+        if not (isinstance(first, MujocoModel) and isinstance(second, MujocoModel)):
+            return type(self.world).check_contact(self.world, first, second)
+        pairs = self._data.contact.geom
+        return bool((self._geom_mask(first)[pairs] & self._geom_mask(second)[pairs[:, ::-1]]).any())
+
+    def _geom_mask(self, thing: Any) -> np.ndarray:
+        if thing.name not in self._geom_masks:
+            names = [self._model.geom(number).name for number in range(self._model.ngeom)]
+            self._geom_masks[thing.name] = np.isin(names, thing.contact_geoms)
+        return self._geom_masks[thing.name]
 
     def _draw_layout(self) -> None:
         """Undo what an episode changes, instead of compiling the model again."""
@@ -87,5 +104,5 @@ class FastStepper(StockStepper):
     def retire(self) -> StockStepper:
         """Hand the world back to stock stepping."""
         self.world.hard_reset = True
-        del self.world._observables["clock"]
+        del self.world._observables["clock"], self.world.check_contact
         return StockStepper(self.stage)

@@ -21,6 +21,9 @@ SUNK_BOX = """<mujoco><worldbody>
     <geom type="box" size="1 1 1"/>
     <body pos="0.3 0 1.08"><freejoint/><geom type="box" size="0.1 0.1 0.1"/></body>
 </worldbody></mujoco>"""  # By 2 cm.
+# Newton's method now stops one iteration sooner than 3.3.7's did, which lets a grasped bowl slip otherwise.
+# This tolerance, in place of 1e-8, makes it take that iteration.
+SOLVER_TOLERANCE = 1e-14
 
 
 def correct_on_compiling(owner: Any, correct: Callable[[Any], None]) -> None:
@@ -43,6 +46,7 @@ def correct_contacts(model: Any) -> None:
     install_collider()
     _mark(model)[0] = box_contacts.MARK
     model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_MULTICCD)  # On by default since 3.8.
+    model.opt.tolerance = SOLVER_TOLERANCE
 
 
 def _mark(model: Any) -> np.ndarray:
