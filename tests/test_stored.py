@@ -20,7 +20,7 @@ def test_they_open_train_and_evaluate():
     assert ctxrl_json("pretrain", "demos", "--policy", "base", "--updates", 2)["episodes"] == 1
     assert ctxrl_json("eval", "tuned", "--episodes", 1, "--workers", 1)["episodes"] == 1
     short = ("--steps", 1, "--time-limit", 16, "--clone-updates", 2, "--workers", 1)
-    assert ctxrl_json("finetune", "tuned", *short)["episodes"] > 0
+    assert ctxrl_json("finetune", "tuned", *short)["reused_env_steps"] >= 16
 
 
 def test_an_evaluation_is_compared_across_the_change_of_mujoco_which_is_named():

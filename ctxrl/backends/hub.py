@@ -1,22 +1,61 @@
-"""Loading pretrained models by name, without transformers' chatter or tracebacks."""
+"""Models by their name on the Hugging Face hub: from its cache when they are there, and at a known commit."""
 
-import contextlib
-from collections.abc import Iterator
-from types import ModuleType
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
 
 from ctxrl.core.errors import UsageError
 
+TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model")
+PROCESSOR_FILES = ("*processor_config.json",)
 
-@contextlib.contextmanager
-def loading(what: str) -> Iterator[ModuleType]:
-    """Gives `transformers`, which takes seconds to import."""
+
+def cached(name: str) -> Path | None:
+    """The cache's folder for `ORG/NAME[@REVISION]`, which may hold only some of the files. No network."""
+    from huggingface_hub import constants
+
+    repository, _, revision = name.partition("@")
+    root = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+    reference = root / "refs" / (revision or "main")
+    snapshot = (
+        root / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision or "main")
+    )
+    return snapshot if snapshot.is_dir() else None
+
+
+def pinned(name: str) -> str:
+    """What loads the same files later, from any directory: a folder's whole path, or `ORG/NAME@COMMIT`."""
+    if Path(name).exists():
+        return os.path.normpath(Path(name).absolute())
+    return f"{name.partition('@')[0]}@{snapshot.name}" if (snapshot := cached(name)) else name
+
+
+def holds(folder: Path, patterns: Sequence[str]) -> bool:
+    return any(found for pattern in patterns for found in folder.rglob(pattern))
+
+
+def load_pretrained[Loaded](
+    what: str, name: str, needs: Sequence[str], load: Callable[[Any, dict[str, Any]], Loaded]
+) -> Loaded:
+    """Calls `load(transformers, arguments)`, where the arguments are for `from_pretrained`.
+
+    A cached copy must hold one of `needs`: without its files, transformers would make up an empty tokenizer.
+    """
     import huggingface_hub
     import transformers
 
     for library in (transformers, huggingface_hub):
         library.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    repository, _, revision = (name, "", "") if Path(name).exists() else name.partition("@")
+    arguments = {"pretrained_model_name_or_path": repository, "revision": revision or "main"}
     try:
-        yield transformers
+        if (snapshot := cached(name)) and holds(snapshot, needs):
+            try:
+                return load(transformers, arguments | {"local_files_only": True})
+            except OSError:  # Its download was cut short.
+                pass
+        return load(transformers, arguments)
     except (OSError, ValueError, ImportError) as error:
-        raise UsageError(f"cannot load {what}: {str(error).strip().splitlines()[0]}") from error
+        raise UsageError(f"cannot load {what} {name!r}: {str(error).strip().splitlines()[0]}") from error

@@ -1,16 +1,16 @@
 """Image encoders from the Hugging Face hub or a folder: any ResNet or ViT that `AutoModel` loads."""
 
-import functools
 import hashlib
 import math
 from collections import OrderedDict
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
 from ctxrl.backends.devices import choose_device
-from ctxrl.backends.hub import loading
+from ctxrl.backends.hub import PROCESSOR_FILES, load_pretrained, pinned
 from ctxrl.core.errors import UsageError
 from ctxrl.core.settings import NO_ENCODER
 from ctxrl.core.vision import Encoders
@@ -24,13 +24,15 @@ BATCH = {"cpu": 1, "cuda": 32}
 
 class ImageEncoder:
     def __init__(self, name: str, device: torch.device) -> None:
-        self.name, self._device = name, device
-        self._known: OrderedDict[bytes, np.ndarray] = OrderedDict()
-        with loading(f"the image encoder {name!r}") as transformers:
-            self._model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32).to(device)
-            if self._model.main_input_name != "pixel_values":
+        def load(transformers: Any, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+            model = transformers.AutoModel.from_pretrained(**arguments, dtype=torch.float32)
+            if model.main_input_name != "pixel_values":
                 raise UsageError(f"{name} is not an image encoder; name a ResNet or a ViT")
-            statistics, _ = transformers.ImageProcessingMixin.get_image_processor_dict(name)
+            return model, transformers.ImageProcessingMixin.get_image_processor_dict(**arguments)[0]
+
+        model, statistics = load_pretrained("the image encoder", name, PROCESSOR_FILES, load)
+        self.name, self._device, self._model = pinned(name), device, model.to(device)
+        self._known: OrderedDict[bytes, np.ndarray] = OrderedDict()
         self._mean, self._spread = (
             torch.tensor(statistics[key], device=device)[:, None, None] for key in ("image_mean", "image_std")
         )
@@ -66,9 +68,12 @@ class ImageEncoder:
         return tokens[:, -side * side :].mT.unflatten(2, (side, side))
 
 
-@functools.cache
+_loaded: dict[tuple[str, torch.device], ImageEncoder] = {}
+
+
 def _shared(name: str, device: torch.device) -> ImageEncoder:
-    return ImageEncoder(name, device)
+    encoder = _loaded.get((pinned(name), device)) or ImageEncoder(name, device)
+    return _loaded.setdefault((encoder.name, device), encoder)
 
 
 def encoders(device: str) -> Encoders:

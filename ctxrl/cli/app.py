@@ -49,7 +49,7 @@ for _name, _module in {
     "report": report,
     "export": export,
 }.items():
-    app.command(_name)(as_command(_module.run, path_only))
+    app.command(_name)(as_command(_module.run, path_only, counts=_module in (collect, evaluate)))
 app.command("compare")(as_command(compare.run, compare.show))
 app.command("serve")(as_server(serve.prepare))
 app.command("doctor")(as_command(doctor.run, doctor.show))

@@ -30,6 +30,7 @@ from ctxrl.datasets.store import Store
 log = logging.getLogger(__name__)
 
 PREFIX = "arm_"  # In a manifest, before each table of the rig.
+UNSAFE_LOW = [0.1, -0.15, -0.1]  # Earlier releases' default, below the table, which nobody chose.
 
 
 @dataclass(frozen=True)
@@ -154,4 +155,6 @@ def _inherited_rig(earlier: Sequence[dict[str, Any]]) -> Rig:
     ]
     if len({json.dumps(rig | {"waypoints": None}, sort_keys=True) for rig in rigs}) > 1:
         raise UsageError("earlier runs on this arm had different --arm files; give the one to use")
+    if rigs and rigs[0]["limits"]["low"] == UNSAFE_LOW:
+        rigs[0]["limits"] = {key: value for key, value in rigs[0]["limits"].items() if key != "low"}
     return checked_rig(rigs[0], "an earlier run's manifest") if rigs else Rig()

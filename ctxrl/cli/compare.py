@@ -38,6 +38,9 @@ def run(options: Options) -> dict[str, Any]:
         raise refuse(f"they ran on {library} {' and '.join(versions)}")
     store_a, store_b = open_store(first), open_store(second)
     episodes_a, episodes_b = store_a.summaries(), store_b.summaries()
+    for run, episodes in ((first, episodes_a), (second, episodes_b)):
+        if len({(each.task, each.index, each.attempt) for each in episodes}) < len(episodes):
+            raise refuse(f"{run.path} holds two episodes with one number, so one is another run's")
     if not (pairs := pair_up(episodes_a, episodes_b)):
         raise refuse("they share no episode of one task that ended in success or failure")
     for a, b in pairs:
@@ -45,8 +48,10 @@ def run(options: Options) -> dict[str, Any]:
             raise refuse("one ran the official start states, and the other fresh layouts")
         if a.seed != b.seed:
             raise refuse("their start states differ; run both with the same --seed")
-        if not np.array_equal(store_a.read(a).init_state, store_b.read(b).init_state):
-            raise refuse(f"their start states differ in episode {a.index} of {a.task}")
+        starts = store_a.read(a).init_state, store_b.read(b).init_state
+        if all(start.size for start in starts) and not np.array_equal(*starts):
+            cause = ", so it may ignore reset(seed=)" if a.task.startswith("gym/") else ""
+            raise refuse(f"their start states differ in episode {a.index} of {a.task}{cause}")
     result = compare_by_task(pairs)
     for side, artifact, episodes in (("a", first, episodes_a), ("b", second, episodes_b)):
         result[side] |= {

@@ -36,27 +36,38 @@ def run(options: Options) -> dict[str, Any]:
     options = options.model_copy(update={"policy": options.artifact or options.policy})
     result = _evaluate_checkpoints(options) if options.checkpoints else _evaluate(options)
     if options.min_success is not None:
-        result["passed"] = (result["success_rate"] or 0) >= options.min_success
+        # A crash counts as a failure here, since the episodes that crash may be those that would fail.
+        newest = result.get("history", [result])[-1]
+        tried = newest["episodes"] + newest["errors"]
+        result["passed"] = newest["successes"] / max(tried, 1) >= options.min_success
     return result
 
 
 def _evaluate(options: Options) -> dict[str, Any]:
     from ctxrl.cli.wiring import set_up
-    from ctxrl.core.evaluation import plan_episodes, run_counted, score_by_task, score_by_tier
+    from ctxrl.core.evaluation import (
+        plan_episodes,
+        run_counted,
+        score_by_task,
+        score_by_tier,
+        warn_of_one_start,
+    )
     from ctxrl.datasets.artifact import produce
 
     setup = set_up(options)
     if any(0 < task.official_starts < options.episodes for task in setup.tasks):
         starts = setup.tasks[0].official_starts
-        log.warning("a task has only %d official start states; further episodes reuse them in order", starts)
+        log.info("a task has only %d official start states, so intervals count those, not episodes", starts)
     base_rates = _base_rates(options.tiers, [task.name for task in setup.tasks]) if options.tiers else {}
     plans = plan_episodes(setup.tasks, options.episodes, options.seed, options.prompt, evaluation=True)
+    setup.require_disk_for(options.episodes)
     with (
         produce(options.out, "eval", "store", setup.settings, setup.parents, "episodes") as artifact,
         setup.rollouts(artifact) as rollouts,
     ):
         summaries = run_counted(rollouts, plans, setup.policy)
-        result = artifact.finish(score_by_task(summaries))
+        alike = warn_of_one_start(rollouts.store, summaries, setup.tasks)
+        result = artifact.finish(score_by_task(summaries) | ({"single_start": alike} if alike else {}))
     if base_rates:
         result["tiers"] = score_by_tier(summaries, base_rates)
 
@@ -64,6 +75,9 @@ def _evaluate(options: Options) -> dict[str, Any]:
     rows = [[name, *score_cells(scored)] for name, scored in scores.items()]
     for line in table([["task", "success", "episodes", "95% interval"], *rows]):
         log.info("%s", line)
+    if result["errors"]:
+        bounds = (f"{bound:.0%}" for bound in result["success_bounds"])
+        log.info("with the %d errors, the rate is between %s and %s", result["errors"], *bounds)
     if result.get("aborted") or result.get("discarded"):
         log.info("not counted: %(aborted)d aborted, %(discarded)d discarded", result)
     return result

@@ -26,13 +26,18 @@ def run(options: Options) -> dict[str, Any]:
 
     from ctxrl.backends.policies import PI0_FAMILY, SAVED_IN, policy_artifact
     from ctxrl.backends.policies.pi05.checkpoint import Checkpoint
+    from ctxrl.core import per_prompt
     from ctxrl.core.files import read_json
 
     artifact = policy_artifact(spec)
+    saved = artifact and artifact.path / SAVED_IN
+    if saved and (description := read_json(saved / "policy.json"))["family"] == per_prompt.FAMILY:
+        log.info("openpi will use these weights for every prompt, not only %s", description["prompts"])
+        saved /= per_prompt.TUNED
     if spec.startswith(PI0_FAMILY):
         checkpoint = Checkpoint.open(spec)
-    elif artifact and read_json(artifact.path / SAVED_IN / "policy.json")["family"] == "pi05":
-        checkpoint = Checkpoint.load(artifact.path / SAVED_IN)
+    elif saved and read_json(saved / "policy.json")["family"] == "pi05":
+        checkpoint = Checkpoint.load(saved)
     else:
         raise UsageError(
             f"{spec} is not Pi0.5's or Pi0's weights alone, so openpi cannot run it; use 'ctxrl serve'"

@@ -1,27 +1,33 @@
 """What `finetune` takes over from the artifacts that it starts from."""
 
 import logging
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ctxrl.backends.vision import choose_encoder, encoders
+from ctxrl.cli.stores import read_episodes, require_frames_for
 from ctxrl.cli.wiring import Setup
+from ctxrl.core.episode import Episode
 from ctxrl.core.errors import UsageError
-from ctxrl.core.protocols import CloneablePolicy, check_prompt
+from ctxrl.core.per_prompt import trainable_part
+from ctxrl.core.protocols import CloneablePolicy, Policy, check_prompt
 from ctxrl.core.rewards.svm import Discriminator
 from ctxrl.core.settings import NO_ENCODER
 from ctxrl.core.tensors import load_tensors
 from ctxrl.core.transfer import Inheritance
 from ctxrl.core.vision import Encoder, compact_for, has_frames
 from ctxrl.datasets.artifact import Artifact
-from ctxrl.datasets.lineage import frame_side, stream_episodes, training_stores
+from ctxrl.datasets.lineage import Listed, finetuning_stores, frame_side, learnable, training_stores
 from ctxrl.datasets.prompt_files import POOL, read_prompts
 
 if TYPE_CHECKING:
     from ctxrl.cli.finetune import Options
 
 log = logging.getLogger(__name__)
+
+MOST_EARLIER_EPISODES = 200
 
 
 def completed(options: "Options", stores: list[Artifact], discriminators: list[Artifact]) -> "Options":
@@ -35,6 +41,12 @@ def completed(options: "Options", stores: list[Artifact], discriminators: list[A
     if discriminators and options.reward == "svm":
         notes = load_tensors(discriminators[0].path / f"{Discriminator.family}.safetensors")[1]
         reads_frames |= bool(notes["situation"].get("encoder"))
+        if shaping := {"disc_width", "disc_depth"} & options.model_fields_set:
+            stored = {f"disc_{name}": notes.get(name) for name in ("width", "depth")}
+            if name := next(
+                (name for name in sorted(shaping) if getattr(options, name) != stored[name]), None
+            ):
+                raise UsageError(f"--{name.replace('_', '-')} cannot change a trained discriminator")
         if options.timestep and not notes.get("timestep"):
             raise UsageError("this discriminator does not see the time; give --timestep to train-disc")
         if options.algo == "best-of-n" and notes.get("timestep"):
@@ -65,34 +77,80 @@ def _pools(setup: Setup, stores: list[Artifact], given: Path | None) -> dict[str
 def inherit(
     setup: Setup, options: "Options", stores: list[Artifact], discriminators: list[Artifact]
 ) -> Inheritance:
-    images, names = setup.view.obs == "pixels", {task.name for task in setup.tasks}
-    episodes = [episode for episode in stream_episodes(stores, images) if episode.summary.task in names]
-    if stores and not episodes:
+    tasks = {task.name: task for task in setup.tasks}
+    given = [listed for listed in learnable(stores) if listed[1].task in tasks]
+    if stores and not given:
         raise UsageError(f"{stores[0].path} holds no episodes of {setup.tasks[0].name}; leave out --task")
-    blind = options.image_encoder == NO_ENCODER and setup.served_policy("be finetuned").view.obs == "state"
-    if images and not blind and not all(has_frames(episode.obs) for episode in episodes):
-        raise UsageError("this run reads the cameras, but a store has no frames; collect with --obs pixels")
-    rehearsal = []
-    if options.algo == "auto" and setup.policy_artifact and isinstance(setup.policy, CloneablePolicy):
-        try:
-            shown, seeing = training_stores(setup.policy_artifact), setup.policy.view.obs == "pixels"
-            stream = stream_episodes(shown, seeing, successes_only=True)
-            rehearsal = [replace(each, obs=compact_for(setup.policy, each.obs)) for each in stream]
-        except UsageError as error:
-            log.warning("%s; cloning rehearses the policy's own rollouts instead", error)
+    earlier = finetuning_stores(setup.policy_artifact) if setup.policy_artifact else []
+    earlier = [store for store in earlier if _is_about(store, setup)]
+    listed = _newest([each for each in learnable([*earlier, *stores]) if each[1].task in tasks], given)
+    pools = _pools(setup, [*stores, *earlier], options.pool)
+    steps = sum(summary.steps for _, summary in listed)
+    if options.learns_from_rounds_alone:
+        return Inheritance(pools=pools, steps=steps)
+
+    images, policy = (
+        setup.view.obs == "pixels",
+        trainable_part(setup.served_policy("be finetuned"), setup.prompts),
+    )
+    episodes = []
+    for episode in read_episodes(listed, images, options.proprioception):
+        summary, wanted = episode.summary, tasks[episode.summary.task].instruction
+        # Under another --prompt-source, the instruction that was sent then is today's.
+        prompt = wanted if summary.prompt == summary.original_prompt else summary.prompt
+        episodes.append(replace(episode, summary=replace(summary, prompt=prompt, original_prompt=wanted)))
+    blind = options.image_encoder == NO_ENCODER and policy.view.obs == "state"
+    if images and not blind:
+        named = {summary.seed for _, summary in given}
+        if not all(has_frames(each.obs) for each in episodes if each.summary.seed in named):
+            raise UsageError(
+                "this run reads the cameras, but a store has no frames; collect with --obs pixels"
+            )
+        episodes = [episode for episode in episodes if has_frames(episode.obs)]
+    rehearsal = _rehearsal(setup, policy) if options.algo == "auto" else []
     # Failures under the original prompt are what cloning has to replace, so they are not rehearsed.
     own = [episode for episode in episodes if episode.summary.prompt != episode.summary.original_prompt]
     discriminator = None
     if discriminators and options.reward == "svm":
         discriminator = Discriminator.load(discriminators[0].path, encoders(options.device))
-    return Inheritance(episodes, rehearsal or own, discriminator, _pools(setup, stores, options.pool))
+    return Inheritance(episodes, rehearsal or own, discriminator, pools, steps)
+
+
+def _is_about(store: Artifact, setup: Setup) -> bool:
+    """An arm's labels hold only for the goal that they were given for."""
+    return not setup.arm or store.manifest.settings.get("prompt") == setup.arm.task.instruction
+
+
+def _newest(listed: list[Listed], given: list[Listed]) -> list[Listed]:
+    """All that the user named, and of an earlier finetuning only the latest episodes of each task."""
+    named, counts, kept = {summary for _, summary in given}, Counter[str](), []
+    for store, summary in reversed(listed):
+        counts[summary.task] += summary not in named
+        if summary in named or counts[summary.task] <= MOST_EARLIER_EPISODES:
+            kept.append((store, summary))
+    return kept[::-1]
+
+
+def _rehearsal(setup: Setup, policy: Policy) -> list[Episode]:
+    if not (setup.policy_artifact and isinstance(policy, CloneablePolicy)):
+        return []
+    try:
+        shown = learnable(training_stores(setup.policy_artifact), successes_only=True)
+        stream = read_episodes(shown, policy.view.obs == "pixels", ())
+        return [replace(each, obs=compact_for(policy, each.obs)) for each in stream]
+    except UsageError as error:
+        log.warning("%s; cloning rehearses the policy's own rollouts instead", error)
+        return []
 
 
 def learners_encoder(setup: Setup, options: "Options", inherited: Inheritance) -> Encoder | None:
     """Unless one is named, the discriminator's or the policy's own, which has seen each frame already."""
-    if setup.view.obs != "pixels" or (options.algo, options.reward) == ("ppo", "outcome"):
+    frames = setup.view.obs == "pixels" and not options.learns_from_rounds_alone
+    require_frames_for(options, frames)
+    if not frames:
         return None
-    readers = (inherited.discriminator and inherited.discriminator.situation, setup.policy)
+    policy = trainable_part(setup.served_policy("be finetuned"), setup.prompts)
+    readers = (inherited.discriminator and inherited.discriminator.situation, policy)
     shared = [encoder for reader in readers if (encoder := getattr(reader, "encoder", None))]
     if shared and "image_encoder" not in options.model_fields_set:
         return shared[0]

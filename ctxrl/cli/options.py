@@ -30,6 +30,7 @@ MAY_CHANGE_ON_RESUMING = (
     "label_vlm",
     "reset_cmd",
     "dry_run",
+    "keep_frames",
 )
 MOST_DEFAULT_WORKERS = 16  # Each takes 0.3 GB, or about 2 GB with cameras.
 
@@ -94,7 +95,13 @@ class ArmOptions(LabelOptions):
     )
 
 
-class RolloutOptions(ArmOptions, RunOptions):
+class SensingOptions(Settings):
+    proprioception: list[Text] = setting(
+        [], "An observation that networks read beside the cameras, or none. Repeatable. By default, robot*."
+    )
+
+
+class RolloutOptions(SensingOptions, ArmOptions, RunOptions):
     sends_prompt: ClassVar[bool] = False  # Whether --prompt also replaces a simulated task's instruction.
 
     task: list[Text] = setting([], TASK_HELP)
@@ -104,6 +111,12 @@ class RolloutOptions(ArmOptions, RunOptions):
     )
     image_size: int | None = setting(None, "Side of each frame, in pixels. By default, 256.", ge=16, le=1024)
     prompt: Prompt | None = setting(None, "On an arm: what it is to do.")
+    prompt_source: Literal["filename", "bddl"] | None = setting(
+        None, "LIBERO's instructions: filename or bddl. By default, the input's choice, or else the suite's."
+    )
+    keep_frames: bool | None = setting(
+        None, "Store frames that could be drawn again. By default all do, but PPO with --reward outcome."
+    )
     worker_timeout: float = setting(600, "Seconds of silence after which a worker is replaced.", gt=0, le=1e6)
     ray: Address | None = setting(None, "HOST:PORT of a Ray cluster's head, to run the simulators there.")
 

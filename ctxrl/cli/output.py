@@ -31,10 +31,10 @@ def path_only(result: dict[str, Any]) -> str:
 
 
 def print_result(
-    result: dict[str, Any], show: Callable[[dict[str, Any]], str], as_json: bool, to: TextIO
+    result: dict[str, Any], show: Callable[[dict[str, Any]], str], as_json: bool, to: TextIO, counts: bool
 ) -> None:
     print(json.dumps(result) if as_json else show(result), file=to, flush=True)
-    if result.get("errors") and show is path_only:
+    if result.get("errors") and counts:
         raise CtxrlError(
             f"{result['errors']} episodes ended in error, and count as neither success nor failure"
         )

@@ -1,14 +1,14 @@
 from typing import Annotated, Any, Literal
 
 from ctxrl.cli.inputs import one_input
-from ctxrl.cli.options import POSITIONAL, RunOptions, Text
+from ctxrl.cli.options import POSITIONAL, RunOptions, SensingOptions, Text
 from ctxrl.core.errors import UsageError
 from ctxrl.core.settings import Count, VisionSettings, setting
 
 TEXT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-class Options(VisionSettings, RunOptions):
+class Options(VisionSettings, SensingOptions, RunOptions):
     stores: Annotated[list[Text], POSITIONAL] = setting(
         [], "Stores to clone. - reads paths from standard input."
     )
@@ -27,12 +27,16 @@ class Options(VisionSettings, RunOptions):
 
 def run(options: Options) -> dict[str, Any]:
     """Clone the successful episodes of stores into a policy."""
-    from ctxrl.cli.wiring import open_stores
+    from ctxrl.cli.stores import open_stores, read_episodes, require_frames_for
 
     if options.policy and (
-        options.preset or options.text_encoder or "image_encoder" in options.model_fields_set
+        options.preset
+        or options.text_encoder
+        or {"image_encoder", "proprioception"} & options.model_fields_set
     ):
-        raise UsageError("--preset and the encoders describe a new policy, and cannot change --policy")
+        raise UsageError(
+            "--preset, --proprioception and the encoders describe a new policy, and cannot change --policy"
+        )
     stores = open_stores(options.stores)
     spec = options.policy and one_input(options.policy)
 
@@ -42,13 +46,17 @@ def run(options: Options) -> dict[str, Any]:
     from ctxrl.backends.policies.dit.policy import DitPolicy
     from ctxrl.backends.vision import choose_encoder
     from ctxrl.core.learners.cloning import Examples, clone
+    from ctxrl.core.per_prompt import PerPromptPolicy
     from ctxrl.core.protocols import CloneablePolicy, View
     from ctxrl.core.vision import compact
     from ctxrl.datasets.artifact import produce
-    from ctxrl.datasets.lineage import frame_side, stream_episodes
+    from ctxrl.datasets.lineage import frame_side, learnable
 
     parent = policy_artifact(spec) if spec else None
     policy = load_policy(spec, [], options.device) if spec and spec not in BUILT_IN else None
+    listed = learnable(stores, successes_only=True)
+    while isinstance(policy, PerPromptPolicy):
+        policy = policy.tuned
     if spec and not isinstance(policy, CloneablePolicy):
         raise UsageError(
             f"{spec} has no cloning loss; leave out --policy to train a new diffusion transformer"
@@ -59,8 +67,9 @@ def run(options: Options) -> dict[str, Any]:
         side = frame_side(stores)
         encoder = choose_encoder(options.image_encoder, bool(side), options.device)
         images = bool(encoder)
+        require_frames_for(options, images)
     # Each episode's frames are dropped as soon as they are encoded.
-    stream = stream_episodes(stores, images, successes_only=True)
+    stream = read_episodes(listed, images, options.proprioception)
     episodes = [compact(episode, encoder) if encoder else episode for episode in stream]
     if not episodes:
         raise UsageError(
@@ -79,6 +88,8 @@ def run(options: Options) -> dict[str, Any]:
         policy = DitPolicy.untrained(
             shape, episodes, settings["text_encoder"], options.seed, device, encoder, side or View.image_size
         )
+        settings["text_encoder"] = policy.interface.text_encoder  # With its commit.
+        settings["image_encoder"] = encoder.name if encoder else options.image_encoder
     examples = Examples(episodes, policy, options.labels)
 
     parents = {"store": stores, "policy": [parent] if parent else []}

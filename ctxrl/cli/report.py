@@ -29,6 +29,8 @@ def run(options: Options) -> dict[str, Any]:
     artifact = Artifact.open(one_input(options.artifact))
     path = (options.out or artifact.path).expanduser().resolve()
     path = path / PAGE if path.is_dir() else path
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"a report is a web page, so --out must end in .html, and {path.name} does not")
     if path.exists() and path != artifact.path / PAGE and not _is_page(path):
         raise UsageError(f"{path} exists and is not a ctxrl report; choose another --out")
     if path.parent.exists() and not os.access(path.parent, os.W_OK):

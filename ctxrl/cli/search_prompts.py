@@ -5,7 +5,7 @@ from typing import Any
 
 from ctxrl.cli.options import RolloutOptions, Text
 from ctxrl.core.errors import UsageError
-from ctxrl.core.settings import SearchSettings, VlmSettings, setting
+from ctxrl.core.settings import SearchSettings, VlmSettings, setting, unused_vlm_settings
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +22,11 @@ class Options(VlmSettings, SearchSettings, RolloutOptions):
     )
     training_text: bool = setting(True, "Let offline see the policy's training instructions and captions.")
 
+    def unused(self) -> dict[str, str]:
+        offline = self.vlm == "offline" or not (self.vlm or self.prompts)
+        unseen = {} if offline else {"training_text": "without the offline proposer"}
+        return unused_vlm_settings(self.vlm, self.label_vlm) | unseen
+
 
 def run(options: Options) -> dict[str, Any]:
     """Find wordings under which a frozen policy succeeds."""
@@ -29,7 +34,7 @@ def run(options: Options) -> dict[str, Any]:
     from ctxrl.backends.vlms import load_supervisor
     from ctxrl.cli.wiring import set_up
     from ctxrl.core.evaluation import score
-    from ctxrl.core.prompts.search import Search, pool
+    from ctxrl.core.prompts.search import ENOUGH, ROLLOUTS, Search, pool
     from ctxrl.core.protocols import WatchingSupervisor, check_prompt
     from ctxrl.datasets.artifact import produce
     from ctxrl.datasets.prompt_files import POOL, read_prompts, write_pool
@@ -46,6 +51,10 @@ def run(options: Options) -> dict[str, Any]:
     start_supervisor = load_supervisor(vlm, known, options, options.device)
 
     settings = setup.settings | {"vlm": vlm, "prompts": given}
+    rollouts_each = options.rollouts or ROLLOUTS[options.preset]
+    settings["preset_defaults"] = {"rollouts": rollouts_each, "enough": str(ENOUGH[options.preset])}
+    if options.preset == "paper" and not (options.enough or options.min_pool):
+        setup.require_disk_for((1 + options.rounds * options.candidates) * rollouts_each, options.time_limit)
     with (
         produce(options.out, "search-prompts", "store", settings, setup.parents, "rounds") as artifact,
         setup.rollouts(artifact) as rollouts,

@@ -43,6 +43,10 @@ def run(options: Options) -> dict[str, Any]:
     store = open_named_store(options.store)
     default = new_run_path("export").with_suffix(".hdf5" if options.format == "robomimic" else "")
     out = (options.out or default).expanduser().resolve()
+    if options.format == "robomimic" and (options.fps or out.suffix.lower() not in (".hdf5", ".h5")):
+        raise UsageError(
+            "a robomimic file ends in .hdf5 and takes no --fps; for a folder, give --format lerobot"
+        )
     if out.exists():
         raise UsageError(f"{out} exists; choose a new name for --out")
     summaries = [summary for summary in store.summaries() if summary.success or not options.successes]
@@ -83,7 +87,7 @@ def _every_step(
     store: "Store", summaries: Sequence["Summary"], options: Options
 ) -> Iterator[tuple["Episode", "Arrays"]]:
     """Both formats need an observation at every step, and the same ones in every episode."""
-    from ctxrl.backends.envs.revisit import between_looks
+    from ctxrl.backends.envs.revisit import between_looks, with_frames
     from ctxrl.backends.workers.local import LocalWorkers
     from ctxrl.core.progress import progress
     from ctxrl.datasets.robomimic import usable
@@ -91,7 +95,7 @@ def _every_step(
     layout = None
     with LocalWorkers(1) as simulator, progress("episodes", len(summaries)) as update:
         for done, summary in enumerate(summaries, 1):
-            episode = store.read(summary, images=True)
+            episode = with_frames(store.read(summary, images=True), simulator)
             obs = episode.obs
             if usable(summary):
                 shapes = {key: rows.shape[1:] for key, rows in obs.items()}

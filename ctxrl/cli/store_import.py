@@ -21,6 +21,9 @@ class Options(Settings):
     obs: Literal["state", "pixels"] = setting("state", "pixels also renders the stored states.")
     image_size: int = setting(256, "Side of each rendered frame, in pixels.", ge=16, le=1024)
 
+    def unused(self) -> dict[str, str]:
+        return {} if self.obs == "pixels" else {"image_size": "without --obs pixels"}
+
 
 def run(options: Options) -> dict[str, Any]:
     """Make a store from LIBERO, robomimic or robosuite demonstrations."""

@@ -3,7 +3,7 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from ctxrl.cli.options import POSITIONAL, RunOptions, Text
+from ctxrl.cli.options import POSITIONAL, RunOptions, SensingOptions, Text
 from ctxrl.core.settings import DiscriminatorSettings, setting
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ SCORES = (
 )
 
 
-class Options(DiscriminatorSettings, RunOptions):
+class Options(DiscriminatorSettings, SensingOptions, RunOptions):
     stores: Annotated[list[Text], POSITIONAL] = setting(
         [], "Stores to learn from. - reads paths from standard input."
     )
@@ -26,7 +26,7 @@ class Options(DiscriminatorSettings, RunOptions):
 
 def run(options: Options) -> dict[str, Any]:
     """Train the discriminator that turns successes and failures into a dense reward."""
-    from ctxrl.cli.wiring import open_stores
+    from ctxrl.cli.stores import open_stores, read_episodes, require_frames_for
 
     stores = open_stores(options.stores)
 
@@ -34,11 +34,13 @@ def run(options: Options) -> dict[str, Any]:
     from ctxrl.core.rewards.heldout import require_successes, train_discriminator
     from ctxrl.core.vision import compact
     from ctxrl.datasets.artifact import produce
-    from ctxrl.datasets.lineage import frame_side, stream_episodes
+    from ctxrl.datasets.lineage import frame_side, learnable
 
     encoder = choose_encoder(options.image_encoder, bool(frame_side(stores)), options.device)
+    require_frames_for(options, bool(encoder))
     # Each episode's frames are dropped as soon as they are encoded.
-    episodes = [compact(episode, encoder) for episode in stream_episodes(stores, images=bool(encoder))]
+    stream = read_episodes(learnable(stores), bool(encoder), options.proprioception)
+    episodes = [compact(episode, encoder) for episode in stream]
     require_successes(episodes)
     settings = options.recorded(task=list(dict.fromkeys(episode.summary.task for episode in episodes)))
     with produce(

@@ -9,7 +9,9 @@ from ctxrl.cli.serving import Prepared
 from ctxrl.core.errors import UsageError
 from ctxrl.core.settings import Settings, setting
 
-Fault = Literal["frozen-camera", "stale-camera", "silence", "refusal", "blocked", "nan-state"]
+Fault = Literal[
+    "frozen-camera", "stale-camera", "silent-camera", "silence", "refusal", "blocked", "overload", "nan-state"
+]
 
 
 class HomeOptions(Settings):
@@ -22,7 +24,7 @@ class StandInOptions(Settings):
     port: int = setting(0, "Port on 127.0.0.1. 0 takes any free one.", ge=0, le=65535)
     speed: float = setting(1.0, "How much faster than 5 Hz its clients may run.", ge=1, le=1000)
     fault: Fault | None = setting(
-        None, "frozen-camera, stale-camera, silence, refusal, blocked or nan-state."
+        None, "frozen-camera, stale-camera, silent-camera, silence, refusal, blocked, overload or nan-state."
     )
     fault_after: int = setting(3, "Steps before the fault. It lasts until the next run.", ge=0)
     log: Path | None = setting(None, "Append each command that it receives to this file, as a line of JSON.")

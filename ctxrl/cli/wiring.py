@@ -1,9 +1,10 @@
 """From options to the artifacts, tasks, policy and workers that a command runs with."""
 
 import contextlib
+import logging
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from ctxrl.backends import gpus
@@ -11,25 +12,21 @@ from ctxrl.backends.envs import resolve_tasks
 from ctxrl.backends.policies import canonical_spec, load_policy, policy_artifact
 from ctxrl.backends.workers import cluster
 from ctxrl.backends.workers.local import LocalWorkers
-from ctxrl.cli.inputs import FOR_ACTING, FOR_TRAINING, expand_stdin, one_input
+from ctxrl.cli.inputs import FOR_ACTING, one_input
 from ctxrl.cli.options import MOST_DEFAULT_WORKERS, ArmOptions, RolloutOptions
+from ctxrl.cli.room import camera_workers, require_disk
 from ctxrl.core.errors import UsageError
+from ctxrl.core.per_prompt import PerPromptPolicy
 from ctxrl.core.protocols import Demonstrator, Policy, Task, View, check_prompt
 from ctxrl.core.rollout import Rollouts, WorkerRollouts
 from ctxrl.datasets import lineage
 from ctxrl.datasets.artifact import Artifact, check_free
-from ctxrl.datasets.store import Store
+from ctxrl.datasets.index import IndexedStore
 
 if TYPE_CHECKING:
     from ctxrl.cli.arm import ArmSetup
 
-
-def open_stores(given: Sequence[str]) -> list[Artifact]:
-    if not given:
-        raise UsageError("name at least one store, or - to read its path from standard input")
-    from ctxrl.cli.importing import open_or_import
-
-    return [open_or_import(path) for path in expand_stdin(given, FOR_TRAINING)]
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -57,6 +54,10 @@ class Setup:
         )
 
     @property
+    def prompts(self) -> list[str]:
+        return [task.instruction for task in self.tasks]
+
+    @property
     def parents(self) -> dict[str, list[Artifact]]:
         return {"policy": [self.policy_artifact]} if self.policy_artifact else {}
 
@@ -68,13 +69,25 @@ class Setup:
         return self.policy
 
     @contextlib.contextmanager
-    def rollouts(self, artifact: Artifact) -> Iterator[Rollouts]:
+    def rollouts(self, artifact: Artifact, keep_frames: bool = False) -> Iterator[Rollouts]:
+        """`keep_frames` stores them whatever the options say, for a caller that drops them later."""
         if self.arm:
-            with self.arm.rollouts(Store(artifact.path), self.view) as rollouts:
+            with self.arm.rollouts(IndexedStore(artifact.path), self.view) as rollouts:
                 yield rollouts
         else:
+            keep = keep_frames or self.options.keep_frames is not False
             with _workers(self.options) as workers:
-                yield WorkerRollouts(workers, Store(artifact.path), self.view)
+                yield WorkerRollouts(workers, IndexedStore(artifact.path), self.view, keep)
+
+    def require_disk(self, steps: int, at_most: bool, advice: str = "give --no-keep-frames") -> None:
+        if self.view.obs == "pixels" and all(task.redrawable for task in self.tasks):
+            require_disk(self.options.out, self.view.image_size, steps, at_most, advice)
+
+    def require_disk_for(self, episodes: int, time_limit: int | None = None) -> None:
+        """That many of each task."""
+        if self.options.keep_frames is not False:
+            steps = episodes * sum(task.within(time_limit).max_steps for task in self.tasks)
+            self.require_disk(steps, at_most=True)
 
 
 def _workers(options: RolloutOptions) -> LocalWorkers | cluster.RayWorkers:
@@ -101,24 +114,49 @@ def set_up(options: RolloutOptions, source: Artifact | None = None) -> Setup:
     if not tasks:
         raise UsageError("no task: give --task, such as libero_goal/0; 'ctxrl tasks' lists them")
     arm = _arm(options, tasks, source, artifact)
-    tasks = [arm.task] if arm else tasks
+    if not options.prompt_source and (origin := source or artifact) and tasks[0].other_instructions:
+        options = options.model_copy(
+            update={"prompt_source": lineage.inherited_setting(origin, "prompt_source")}
+        )
+    tasks = [_as_chosen(task, options) for task in ([arm.task] if arm else tasks)]
     if options.ray:
         cluster.connect(options.ray)  # Before a model is loaded or a folder made.
     policy = arm.demonstrator() if arm and spec == "scripted" else load_policy(spec, tasks, options.device)
 
     for task in tasks:
         check_prompt(policy, options.prompt or task.instruction)
+    if isinstance(policy, PerPromptPolicy):
+        prompts = [options.prompt or task.instruction for task in tasks]
+        if others := [prompt for prompt in prompts if not policy.is_tuned_for(prompt)]:
+            log.info(
+                "the policy from before finetuning answers %s", ", ".join(map(repr, dict.fromkeys(others)))
+            )
 
     needs = View() if isinstance(policy, Demonstrator) else policy.view
     view = View(options.obs or needs.obs, options.image_size or needs.image_size)
     if needs.obs == "pixels" and view.obs != "pixels":
         raise UsageError("this policy reads the cameras, so it needs --obs pixels")
+    if options.image_size and view.obs == "state" and not arm:
+        raise UsageError("--image-size has no effect without frames; give --obs pixels")
     if view.obs == "pixels" and not arm and not options.ray:
+        if tasks[0].redrawable:
+            workers = camera_workers(options.worker_count(), chosen=bool(options.workers))
+            options = options.model_copy(update={"workers": workers})
         gpus.claim_for_renderers(options.device, options.worker_count())
     if arm and options.dry_run:
         arm.dry_run(policy, view)
         sys.exit(0)
     return Setup(options, tasks, policy, spec, artifact, view, arm)
+
+
+def _as_chosen(task: Task, options: RolloutOptions) -> Task:
+    if options.keep_frames is False and not task.redrawable:
+        raise UsageError(f"--no-keep-frames would lose those of {task.name}, which cannot be drawn again")
+    if source := options.prompt_source:
+        if not (instruction := dict(task.other_instructions).get(source)):
+            raise UsageError(f"--prompt-source is for LIBERO's tasks, and {task.name} is not one")
+        task = replace(task, instruction=instruction, instruction_source=source)
+    return replace(task, proprioception=tuple(options.proprioception) or task.proprioception)
 
 
 def _arm(

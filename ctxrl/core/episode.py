@@ -11,6 +11,7 @@ from ctxrl.core.protocols import Arrays, Task
 
 Outcome = Literal["success", "failure", "error", "aborted", "unknown", "discarded"]
 Verdict = Literal["success", "failure", "discarded"]
+Images = bool | Literal["lazy"]  # Whether to read an episode's frames. Lazy ones are read when indexed.
 
 BENCHMARK_MUJOCO = "3.3.7"  # The last release with the contacts that published results had.
 
@@ -28,12 +29,13 @@ class Plan:
     prompt: str
     evaluation: bool = False
     layout: int | None = None  # Lets episodes share a start, to compare prompts. By default, the index.
+    stream: str = ""  # Runs in different streams share no layout, even under one seed.
 
     @property
     def seed(self) -> int:
         # Fixtures are placed by this seed, so evaluation must not share it with training.
         layout = self.index if self.layout is None else self.layout
-        return derive_seed(self.run_seed, self.task.name, layout, self.evaluation)
+        return derive_seed(self.run_seed, self.task.name, layout, self.stream or self.evaluation)
 
     @property
     def official_start(self) -> int | None:
@@ -65,6 +67,13 @@ class Summary:
     corrections: int = 0  # How often a label replaced an earlier one.
     attempt: int = 0  # Aborted episodes count from 1, and leave their index free for another attempt.
     physics: str = ""  # Empty on a real robot, or where it was not recorded.
+    proprioception: str = ""  # The keys that were declared, with commas between them.
+    dropped_frames: int = 0  # The side of frames that the policy saw, but the store does not hold.
+    file: str = field(default="", compare=False)  # Its name in the store that listed it. It is not stored.
+
+    @property
+    def proprioception_keys(self) -> list[str]:
+        return self.proprioception.split(",") if self.proprioception else []
 
     @property
     def success(self) -> bool:
@@ -91,6 +100,7 @@ class Summary:
             official_start=plan.official_start,
             error=error,
             physics=plan.task.physics,
+            proprioception=",".join(plan.task.proprioception),
         )
 
 
@@ -130,7 +140,7 @@ class EpisodeStore(Protocol):
     def add(self, episode: Episode) -> None:
         """Return only once the episode is safely on disk."""
 
-    def read(self, summary: Summary, images: bool = False) -> Episode: ...
+    def read(self, summary: Summary, images: Images = False) -> Episode: ...
 
     def path(self, summary: Summary) -> Path: ...
 

@@ -1,16 +1,21 @@
 """Running a fixed number of episodes, and what their outcomes say."""
 
+import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import NormalDist
 from typing import Any
 
-from ctxrl.core.episode import Plan, Summary
+import numpy as np
+
+from ctxrl.core.episode import EpisodeStore, Plan, Summary
 from ctxrl.core.errors import UsageError
 from ctxrl.core.progress import progress
 from ctxrl.core.protocols import Demonstrator, Policy, Task
 from ctxrl.core.rollout import Rollouts
+
+log = logging.getLogger(__name__)
 
 MOST_EPISODES = 1_000_000
 Z_95 = NormalDist().inv_cdf(0.975)
@@ -43,7 +48,20 @@ def run_counted(rollouts: Rollouts, plans: Sequence[Plan], policy: Policy | Demo
         return rollouts.run(plans, policy, count) + rollouts.store.aborted()
 
 
-def wilson_interval(successes: int, episodes: int) -> tuple[float, float]:
+def warn_of_one_start(store: EpisodeStore, summaries: Sequence[Summary], tasks: Sequence[Task]) -> list[str]:
+    """Returns the simulated tasks whose episodes all began alike, as when a seed is ignored."""
+    alike = []
+    for task in (task for task in tasks if not (task.physical or task.official_starts)):
+        own = [summary for summary in summaries if summary.task == task.name and summary.labelled]
+        starts = (store.read(summary).init_state for summary in own)
+        first = next(starts, np.empty(0))
+        if len(own) > 1 and first.size and all(np.array_equal(first, start) for start in starts):
+            log.warning("every episode of %s began alike, so it may ignore reset(seed=)", task.name)
+            alike.append(task.name)
+    return alike
+
+
+def wilson_interval(successes: float, episodes: float) -> tuple[float, float]:
     if not episodes:
         return 0.0, 1.0
     centre = successes + Z_95**2 / 2
@@ -52,16 +70,27 @@ def wilson_interval(successes: int, episodes: int) -> tuple[float, float]:
     return (low if successes else 0.0), (high if successes < episodes else 1.0)
 
 
+def start_of(summary: Summary) -> tuple[str, int]:
+    """Equal for episodes that began in the same official start state."""
+    return summary.task, summary.index if summary.official_start is None else summary.official_start
+
+
 def score(summaries: Sequence[Summary]) -> dict[str, Any]:
-    """Errors are counted apart: they say nothing of the policy."""
-    episodes = sum(summary.labelled for summary in summaries)
-    successes = sum(summary.success for summary in summaries)
+    """Errors are counted apart, and `success_bounds` takes them first as failures, then as successes."""
+    counted = [summary for summary in summaries if summary.labelled]
+    episodes, successes = len(counted), sum(summary.success for summary in counted)
+    errors = sum(summary.outcome == "error" for summary in summaries)
+    # Playing a start state again tells nothing new of the others, so it must not narrow the interval.
+    starts = len(set(map(start_of, counted))) if any(each.evaluation for each in counted) else episodes
+    tried = episodes + errors
     return {
         "success_rate": successes / episodes if episodes else None,
-        "ci95": list(wilson_interval(successes, episodes)),
+        "ci95": list(wilson_interval(successes * starts / max(episodes, 1), starts)),
+        "success_bounds": [successes / tried, (successes + errors) / tried] if tried else [0.0, 1.0],
         "successes": successes,
         "episodes": episodes,
-        "errors": sum(summary.outcome == "error" for summary in summaries),
+        "start_states": starts,
+        "errors": errors,
         "env_steps": sum(summary.steps for summary in summaries),
         **_on_a_robot(summaries),
     }

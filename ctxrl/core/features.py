@@ -1,5 +1,7 @@
 """Observations as the normalised vectors that small networks read."""
 
+import functools
+import logging
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, Self
@@ -9,18 +11,39 @@ import torch
 from torch import nn
 
 from ctxrl.core.episode import Episode
-from ctxrl.core.errors import UsageError
+from ctxrl.core.errors import UsageError, unknown
 from ctxrl.core.protocols import Arrays, is_image
-from ctxrl.core.vision import Encoder, Encoders, encoded
+from ctxrl.core.vision import Encoder, Encoders, encoded, is_proprioception
 
+log = logging.getLogger(__name__)
+
+NO_PROPRIOCEPTION = "none"
 SMALLEST_SPREAD = 0.03  # An object that never moved must not have its jitter magnified.
 LIMIT = 5.0  # Nor may it swamp the network when it does move.
 COMPONENTS = 32  # Of each camera's features.
 MOST_FITTED_FRAMES = 4096
 
 
-def state_sizes(obs: Arrays, encoder: Encoder | None) -> dict[str, int]:
-    """The width of each key that a network would read in a batch."""
+def state_sizes(episode: Episode, encoder: Encoder | None) -> dict[str, int]:
+    """The width of each key that a new network reads: the whole state, or cameras and proprioception."""
+    sizes = _widths(episode.obs, encoder)
+    if not encoder:
+        return sizes
+    declared = episode.summary.proprioception_keys
+    if missing := sorted({*declared} - {*sizes, NO_PROPRIOCEPTION}):
+        raise unknown("--proprioception key", missing[0], sizes)
+    kept = {key: size for key, size in sizes.items() if is_image(key) or is_proprioception(key, declared)}
+    if not declared and (left_out := tuple(key for key in sizes if key not in kept)):
+        _say_left_out(left_out)
+    return kept
+
+
+@functools.cache
+def _say_left_out(keys: tuple[str, ...]) -> None:
+    log.info("reading the cameras, and not %s; --proprioception names what the robot senses", ", ".join(keys))
+
+
+def _widths(obs: Arrays, encoder: Encoder | None) -> dict[str, int]:
     first = encoded({key: obs[key][:1] for key in sorted(obs)}, encoder)
     if not first:
         raise UsageError(
@@ -33,7 +56,7 @@ def state_parts(obs: Arrays, sizes: dict[str, int], encoder: Encoder | None) -> 
     """[batch, size] under each key of `sizes`, in its order."""
     parts = encoded({key: obs[key] for key in sizes if key in obs}, encoder)
     if {key: values.shape[1] for key, values in parts.items()} != sizes:
-        found = state_sizes(obs, encoder)
+        found = _widths(obs, encoder)
         raise UsageError(f"the network was trained on observations {sizes}, but these are {found}")
     return parts
 
@@ -98,7 +121,7 @@ class Situation(nn.Module):
     @classmethod
     def fitted(cls, episodes: Sequence[Episode], encoder: Encoder | None) -> Self:
         instructions = sorted({episode.summary.original_prompt for episode in episodes})
-        situation = cls(state_sizes(episodes[0].obs, encoder), instructions, encoder)
+        situation = cls(state_sizes(episodes[-1], encoder), instructions, encoder)
         parts = [state_parts(episode.obs, situation.sizes, encoder) for episode in episodes]
         for key, components in zip(situation._cameras, situation.components, strict=True):
             components.fit(np.concatenate([part[key] for part in parts]))  # type: ignore[operator]

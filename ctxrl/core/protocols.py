@@ -36,6 +36,13 @@ class Task:
     # radians about them. With a state as in `slots`, this lets cloning move successes to other layouts.
     hand_speeds: tuple[float, ...] = ()
     physics: str = ""  # The engine that simulates it, for episodes to record.
+    # Pairs of slots, a thing's and that of what it rests on: as an episode begins, and once the task is done.
+    start_supports: tuple[tuple[int, int], ...] = ()
+    goal_supports: tuple[tuple[int, int], ...] = ()
+    action_range: tuple[tuple[float, ...], tuple[float, ...]] = ((-1.0,), (1.0,))  # Lowest, and highest.
+    proprioception: tuple[str, ...] = ()  # The keys that a camera policy may read too, if not the usual ones.
+    redrawable: bool = False  # Its frames can be drawn again from its stored states.
+    other_instructions: tuple[tuple[str, str], ...] = ()  # Each with its source.
 
     def within(self, steps: int | None) -> Task:
         """The same task, with its episodes ended at that step if it allows more."""

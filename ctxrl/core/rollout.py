@@ -11,10 +11,11 @@ from typing import cast
 import numpy as np
 
 from ctxrl.core.episode import Episode, EpisodeStore, Plan, Summary, derive_seed
-from ctxrl.core.errors import CtxrlError
+from ctxrl.core.errors import CtxrlError, UsageError
 from ctxrl.core.films import own_frames, rendered
 from ctxrl.core.jobs import Crash, Play, Request, Workers, stack
 from ctxrl.core.protocols import Arrays, Demonstrator, Policy, Task, View
+from ctxrl.core.vision import without_frames
 
 log = logging.getLogger(__name__)
 
@@ -55,9 +56,9 @@ class Rollouts(ABC):
 
 
 class WorkerRollouts(Rollouts):
-    def __init__(self, workers: Workers, store: EpisodeStore, view: View) -> None:
+    def __init__(self, workers: Workers, store: EpisodeStore, view: View, keep_frames: bool = True) -> None:
         super().__init__(store, view, workers)
-        self.workers = workers
+        self.workers, self._keep_frames = workers, keep_frames
         self._loaded: dict[int, str] = {}  # The task that each worker ran last.
         self._errors_in_a_row = 0
 
@@ -70,8 +71,12 @@ class WorkerRollouts(Rollouts):
     ) -> list[Summary]:
         done: dict[tuple[str, int], Summary] = {}
         queues: dict[str, deque[Plan]] = {}
+        identity = policy.identity
         for plan in plans:
             stored = self.store.find(plan.task.name, plan.index)
+            # Training on a GPU need not repeat its weights on resuming, so only a fixed policy is compared.
+            if stored and (stored.seed != plan.seed or (retry_stored_errors and stored.policy != identity)):
+                raise UsageError(f"{self.store.path(stored)} is another run's episode; move it out of there")
             if stored and not (stored.outcome == "error" and retry_stored_errors):
                 done[stored.task, stored.index] = stored
                 on_episode(stored)
@@ -79,14 +84,14 @@ class WorkerRollouts(Rollouts):
                 queues.setdefault(plan.task.name, deque()).append(plan)
 
         def keep(episode: Episode) -> None:
-            self.store.add(episode)
+            self.store.add(episode if self._keep_frames else without_frames(episode))
             done[episode.summary.task, episode.summary.index] = episode.summary
             on_episode(episode.summary)
 
         # Compressing frames takes about as long as a GPU takes to act on them, so it runs beside the policy.
         with ThreadPoolExecutor(1) as writer:
             writes: deque[Future[None]] = deque()
-            for episode in self._play(queues, policy):
+            for episode in self._play(queues, policy, identity):
                 writes.append(writer.submit(keep, episode))
                 self._stop_if_broken(episode.summary)
                 while writes and (writes[0].done() or len(writes) > self.workers.size):
@@ -95,8 +100,9 @@ class WorkerRollouts(Rollouts):
                 write.result()
         return [done[plan.task.name, plan.index] for plan in plans]
 
-    def _play(self, queues: dict[str, deque[Plan]], policy: Policy | Demonstrator) -> Iterator[Episode]:
-        identity = policy.identity
+    def _play(
+        self, queues: dict[str, deque[Plan]], policy: Policy | Demonstrator, identity: str
+    ) -> Iterator[Episode]:
         demonstrator = policy if isinstance(policy, Demonstrator) else None
         flights: dict[int, Flight] = {}
         finished: list[Episode] = []

@@ -11,6 +11,7 @@ Depth = Annotated[int, Field(ge=1, le=16)]
 
 NO_ENCODER = "none"
 RECENT_EPISODES = 30
+DISCRIMINATED = ("svm", "gail", "sors")  # The rewards that have a discriminator.
 
 
 def setting(default: Any, description: str, **limits: Any) -> Any:
@@ -19,6 +20,10 @@ def setting(default: Any, description: str, **limits: Any) -> Any:
 
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    def unused(self) -> dict[str, str]:
+        """The settings that would have no effect, each with why."""
+        return {}
 
 
 class SearchSettings(Settings):
@@ -170,6 +175,7 @@ class LearningSettings(Settings):
     move_layouts: bool = setting(
         True, "Let auto clone each success on many layouts, if the state tells them."
     )
+    keep_skills: bool = setting(True, "Keep the earlier policy, untouched, for every other prompt.")
     best_of: int = setting(16, "N, the chunks that best-of-n chooses among.", ge=2, le=256)
 
 
@@ -186,6 +192,37 @@ class FinetuneSettings(PpoSettings, SacSettings, RewardSettings, LearningSetting
             raise ValueError("--extraction discriminator needs a learned reward and a SAC learner")
         return self
 
+    def unused(self) -> dict[str, str]:
+        sac = ("auto", "residual", "dsrl", "dsrl-na", "rlpd")
+        learners = {
+            **dict.fromkeys(PpoSettings.model_fields, ("ppo",)),
+            **dict.fromkeys(SacSettings.model_fields, sac),
+            **dict.fromkeys(("clone_updates", "reclone", "move_layouts"), ("auto",)),
+            "residual_scale": ("auto", "residual"),
+            "noise_bound": ("auto", "dsrl", "dsrl-na"),
+            "hold": ("rlpd",),
+            "best_of": ("best-of-n",),
+            "keep_skills": (*sac[:-1], "best-of-n", "ppo"),
+        }
+        rewards = {
+            **dict.fromkeys(
+                ("disc_width", "disc_depth", "disc_rate", "reward_updates"), (*DISCRIMINATED, "rnd")
+            ),
+            **dict.fromkeys(("disc_noise", "timestep", "balance"), DISCRIMINATED),
+            **dict.fromkeys(("svm_weight", "svm_clip"), ("svm", "gail")),
+            "svm_form": ("svm",),
+            "bonus_weight": ("rnd", "sors", "sasr", "gvl"),
+        }
+        return (
+            {name: f"with --algo {self.algo}" for name, users in learners.items() if self.algo not in users}
+            | {
+                name: f"with --reward {self.reward}"
+                for name, users in rewards.items()
+                if self.reward not in users
+            }
+            | ({} if self.guard == "bridge" else {"bridge_weight": "without --guard bridge"})
+        )
+
 
 class VlmSettings(Settings):
     vlm_images: SmallCount = setting(16, "Most images in one request. Frames beyond that are tiled.")
@@ -193,3 +230,8 @@ class VlmSettings(Settings):
     vlm_tokens: Count | None = setting(
         None, "Most tokens in a reply, thinking included: by default 4096, or 256 for hf."
     )
+
+
+def unused_vlm_settings(*models: str | None) -> dict[str, str]:
+    asked = any(model not in (None, "offline") for model in models)
+    return {} if asked else dict.fromkeys(VlmSettings.model_fields, "without a VLM")

@@ -1,7 +1,8 @@
 """`auto`'s cloning: every success so far, under whatever prompt, is taught under the original one."""
 
+import contextlib
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from ctxrl.core.learners.layouts import MovedExamples, can_move
 from ctxrl.core.protocols import CloneablePolicy, Policy, Task
 from ctxrl.core.rewards.svm import Discriminator
 from ctxrl.core.settings import LearningSettings
+from ctxrl.core.tensors import load_tensors
 from ctxrl.core.vision import compact_for
 
 log = logging.getLogger(__name__)
@@ -22,6 +24,7 @@ SHARES_OF_SUCCESSES = 3  # For each share of rehearsal.
 # Moved to other layouts, one success is worth many, and each further one adds less.
 GROWTH, GROWTH_IF_MOVED = (1.5, 5), (3, 1)
 LAYOUTS_READ = 30  # Of the run's own episodes, for each task.
+UNCLONED = -1
 MOST_SUCCESSES = 200  # Of the run's own, for each task. From there on only RL changes the policy.
 
 
@@ -33,6 +36,7 @@ class Inheritance:
     rehearsal: Sequence[Episode] = ()  # What the policy must not forget.
     discriminator: Discriminator | None = None
     pools: Mapping[str, Sequence[str]] = field(default_factory=dict)  # By task, best first.
+    steps: int = 0  # Of all their episodes of these tasks.
 
     def worth_cloning(self, summary: Summary) -> bool:
         """Successes are, unless the user has struck their prompt from the pool."""
@@ -63,13 +67,13 @@ class Transfer:
             each for each in self.inherited.episodes if self.inherited.worth_cloning(each.summary)
         ]
         self._first_weights: list[torch.Tensor] = []
-        self._latest = self._snapshot(0)
-
-    def begin(self) -> None:
-        if self._active and self._earlier:
-            self.clone([], self.policy)
-        elif self.settings.algo == "auto" and self._earlier:
+        self.generation = UNCLONED  # Otherwise, how many episodes the run had played at the latest cloning.
+        if self.settings.algo == "auto" and self._earlier and not self._active:
             log.info("this policy has no cloning loss, so RL begins at once")
+
+    def is_waiting(self) -> bool:
+        """Whether earlier stages left successes that have not been cloned yet."""
+        return self._active and bool(self._earlier) and self.generation == UNCLONED
 
     def is_due(self, played: Sequence[Summary]) -> bool:
         own = sum(summary.success for summary in played)
@@ -84,21 +88,40 @@ class Transfer:
         through = adapted if _reads(adapted) == _reads(self.policy) else self.policy
         weights = through.trainable_parameters()
         self._first_weights = self._first_weights or [each.detach().cpu().clone() for each in weights]
-        for weight, first in zip(weights, self._first_weights, strict=True):
-            weight.detach().copy_(first)
+        self.rewind(UNCLONED)
         own = (self.read(summary) for summary in played if summary.success)
         successes = [*self._earlier, *(replace(each, obs=compact_for(through, each.obs)) for each in own)]
-        self.cloned, self._latest = len(successes), self._snapshot(len(played))
+        self.cloned, self.generation = len(successes), len(played)
         log.info("cloning %d successes under the original prompt", self.cloned)
         rehearsal = self.inherited.rehearsal
-        successes += [each for each in rehearsal if self._demonstrates(each.summary)]
+        counted = {each.summary for each in successes}
+        shown = (each for each in rehearsal if self._demonstrates(each.summary))
+        successes += [each for each in shown if each.summary not in counted]
         sources = [self._examples(successes, through, played)] * SHARES_OF_SUCCESSES
-        sources += [Examples(rehearsal, through, "known")] if rehearsal else []
-        clone(through, sources, self.settings.clone_updates, self.seed, self._latest, precise=True)
+        sources += [Examples(rehearsal, through, "both")] if rehearsal else []
+        path = self._snapshot(self.generation)
+        clone(through, sources, self.settings.clone_updates, self.seed, path, precise=True)
 
-    def tidy(self) -> None:
-        """Once the round is safe, resuming needs only the first cloning and the latest."""
-        for path in set(self.directory.glob("cloning-*.safetensors")) - {self._latest}:
+    def rewind(self, generation: int) -> None:
+        """Give the policy the weights that it had after that cloning."""
+        if not self._first_weights:
+            return
+        assert isinstance(self.policy, CloneablePolicy)
+        saved = {} if generation == UNCLONED else load_tensors(self._snapshot(generation))[0]
+        for number, weight in enumerate(self.policy.trainable_parameters()):
+            weight.detach().copy_(saved[f"policy.{number}"] if saved else self._first_weights[number])
+
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[None]:
+        """The base policy, without a second copy in memory."""
+        self.rewind(UNCLONED)
+        yield
+        self.rewind(self.generation)
+
+    def tidy(self, keep: Iterable[int]) -> None:
+        """Once the round is safe, only the latest cloning and those in `keep` can be needed."""
+        needed = {self._snapshot(generation) for generation in (self.generation, *keep)}
+        for path in set(self.directory.glob("cloning-*.safetensors")) - needed:
             path.unlink()
 
     def _moves(self, policy: Policy) -> bool:

@@ -13,7 +13,6 @@ import pydantic
 
 from ctxrl.core.episode import Episode, Outcome, Summary
 from ctxrl.core.errors import UsageError, unknown
-from ctxrl.core.files import atomic
 from ctxrl.core.protocols import Arrays, is_image
 from ctxrl.datasets.dialects import attribute, episode_instruction, read_header
 from ctxrl.datasets.robomimic import UNUSABLE, copy_episode
@@ -78,8 +77,7 @@ class DemoFile:
             }
             copy_episode(demo, copy.create_group(DEMO), obs)
             copy[DEMO].attrs[ATTRIBUTES["index"]], copy["data"].attrs["total"] = summary.index, summary.steps
-        with atomic(store.path(summary)) as temporary:
-            temporary.write_bytes(buffer.getbuffer())
+        store.keep(summary, buffer)
 
     def scene(self, name: str) -> str | None:
         """The MuJoCo model that the episode was recorded in."""
@@ -131,6 +129,8 @@ class DemoFile:
         for key, array in arrays.items():  # One more row is what followed the last action.
             if len(array) - len(actions) not in (0, 1) and "obs_steps" not in demo:
                 raise UsageError(f"{where} has {len(actions)} actions, but {len(array)} rows of {key}")
+            if key != "states" and _usable(array) and array.ndim <= 2 and not np.isfinite(array[()]).all():
+                raise UsageError(f"{where} has values under obs/{key} that are not finite")
         self.left_out |= {key for key in demo.get("obs", ()) if key not in arrays or not _usable(arrays[key])}
 
     def _summary(self, demo: h5py.Group, index: int) -> Summary:

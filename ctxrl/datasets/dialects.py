@@ -45,7 +45,7 @@ def read_header(path: Path, data: h5py.Group, demo: h5py.Group) -> Header:
         return Header(
             "libero",
             tuple(f"{name}/{stem}" for name in suites),
-            re.sub(r"^[A-Z_]+SCENE\d+_", "", stem).replace("_", " "),
+            _stated_instruction(data) or re.sub(r"^[A-Z_]+SCENE\d+_", "", stem).replace("_", " "),
             _convention({"controller_configs": LIBERO_CONTROLLER} | options, demo),
             panda,
             shift=_libero_shift(demo),
@@ -60,6 +60,14 @@ def read_header(path: Path, data: h5py.Group, demo: h5py.Group) -> Header:
 
 def episode_instruction(demo: h5py.Group) -> str:
     return str(_table(demo, "ep_meta").get("lang") or "")
+
+
+def _stated_instruction(data: h5py.Group) -> str:
+    """LIBERO's recorder gives text or a list of words, sometimes within quotes."""
+    stated = _table(data, "problem_info").get("language_instruction") or attribute(
+        data, "language_instruction"
+    )
+    return (" ".join(stated) if isinstance(stated, list) else stated or "").strip().strip('"')
 
 
 def attribute(group: h5py.Group, name: str) -> Any:

@@ -58,4 +58,7 @@ def copy_episode(source: h5py.Group, target: h5py.Group, obs: Arrays) -> None:
         source.copy(part, target)
     group = target.create_group("obs")
     for key, rows in obs.items():
-        group.create_dataset_like(key, source["obs"][key], shape=rows.shape, data=rows)
+        if key in source["obs"]:
+            group.create_dataset_like(key, source["obs"][key], shape=rows.shape, data=rows)
+        else:  # Frames that were drawn again.
+            group.create_dataset(key, data=rows, chunks=(1, *rows.shape[1:]), compression=1)

@@ -2,31 +2,38 @@
 
 import contextlib
 import dataclasses
+import functools
 import io
 import json
 import re
+import uuid
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
 
-from ctxrl.core.episode import Episode, Label, Summary, derive_seed
+from ctxrl.core.episode import Episode, Images, Label, Summary, derive_seed
 from ctxrl.core.errors import UsageError
 from ctxrl.core.files import atomic
+from ctxrl.core.frames import LazyFrames
 from ctxrl.core.protocols import Arrays, is_image
 
 DEMO = "data/demo_0"
 RENAMED = {"index": "episode", "steps": "num_samples"}
-ATTRIBUTES = {field.name: RENAMED.get(field.name, field.name) for field in dataclasses.fields(Summary)}
+STORED = [field.name for field in dataclasses.fields(Summary) if field.name != "file"]
+ATTRIBUTES = {name: RENAMED.get(name, name) for name in STORED}
 FRESH_LAYOUT = -1  # HDF5 has no None.
 OPTIONAL = {field.name for field in dataclasses.fields(Summary) if field.default is not dataclasses.MISSING}
 COMPRESSING_THREADS = 8
 
 
 class Store:
+    """An episode is known by what its file holds, since files get renamed and copied between stores."""
+
     def __init__(self, artifact_path: Path) -> None:
         self.directory = artifact_path / "episodes"
 
@@ -37,11 +44,10 @@ class Store:
         return [read_summary(path) for path in self.files()]
 
     def aborted(self) -> list[Summary]:
-        return [read_summary(path) for path in sorted(self.directory.glob("[!.]*.aborted-*.h5"))]
+        return [summary for summary in self._catalog.values() if summary.attempt]
 
     def find(self, task: str, index: int) -> Summary | None:
-        path = self._path(task, index)
-        return read_summary(path) if path.exists() else None
+        return self._catalog.get((task, index, 0))
 
     def add(self, episode: Episode) -> None:
         # Built in memory: HDF5 then needs no file locks, and a full disk is a plain OSError.
@@ -49,7 +55,7 @@ class Store:
         with h5py.File(buffer, "w") as file:
             _write(file.create_group(DEMO), episode)
             file["data"].attrs["total"] = episode.summary.steps
-        self._keep(episode.summary, buffer)
+        self.keep(dataclasses.replace(episode.summary, file=""), buffer)
 
     def label(self, summary: Summary, label: Label) -> Summary:
         """The file is replaced whole, and keeps each label that it had before."""
@@ -70,15 +76,17 @@ class Store:
             )
             _write_summary(demo, new)
             demo["rewards"][-1] = float(new.success)
-        self._keep(new, buffer)
+        self.keep(new, buffer)
         return new
 
-    def read(self, summary: Summary, images: bool = False) -> Episode:
-        with _open(self.path(summary)) as demo:
+    def read(self, summary: Summary, images: Images = False) -> Episode:
+        with _open(path := self.path(summary)) as demo:
 
             def observations(name: str) -> Arrays:
                 return {
-                    key: rows[()] for key, rows in demo.get(name, {}).items() if images or not is_image(key)
+                    key: _lazy(path, rows) if images == "lazy" and rows.ndim == 4 else rows[()]
+                    for key, rows in demo.get(name, {}).items()
+                    if images or not is_image(key)
                 }
 
             return Episode(
@@ -95,16 +103,44 @@ class Store:
             )
 
     def path(self, summary: Summary) -> Path:
-        path = self._path(summary.task, summary.index)
-        return path.with_suffix(f".aborted-{summary.attempt}.h5") if summary.attempt else path
+        """The file that listed it, or else the one that holds that episode of this run, or would."""
+        held = summary if summary.file else self._catalog.get(_key(summary))
+        return self.directory / (held.file if held else _usual_name(summary))
 
-    def _keep(self, summary: Summary, content: io.BytesIO) -> None:
-        with atomic(self.path(summary)) as temporary:
+    def keep(self, summary: Summary, content: io.BytesIO) -> None:
+        path = self.path(summary)
+        if not summary.file and _key(summary) not in self._catalog and path.exists():  # It holds another.
+            path = path.with_stem(f"{path.stem}-{uuid.uuid4().hex[:8]}")
+        with atomic(path) as temporary:
             temporary.write_bytes(content.getbuffer())
+        self._catalog[_key(summary)] = dataclasses.replace(summary, file=path.name)
 
-    def _path(self, task: str, index: int) -> Path:
-        readable = re.sub(r"\W+", "-", task, flags=re.ASCII)[:60]
-        return self.directory / f"{readable}-{derive_seed(task):08x}-{index:06d}.h5"
+    @functools.cached_property
+    def _catalog(self) -> dict[tuple[str, int, int], Summary]:
+        """For the run that writes here. Of two files with one number, that with the usual name is its own."""
+        listed = sorted(self.summaries(), key=lambda summary: summary.file == _usual_name(summary))
+        return {_key(summary): summary for summary in listed}
+
+
+def _key(summary: Summary) -> tuple[str, int, int]:
+    return summary.task, summary.index, summary.attempt
+
+
+def _usual_name(summary: Summary) -> str:
+    readable = re.sub(r"\W+", "-", summary.task, flags=re.ASCII)[:60]
+    attempt = f".aborted-{summary.attempt}" if summary.attempt else ""
+    return f"{readable}-{derive_seed(summary.task):08x}-{summary.index:06d}{attempt}.h5"
+
+
+def _lazy(path: Path, frames: h5py.Dataset) -> Any:
+    name = frames.name
+
+    def read(rows: np.ndarray) -> np.ndarray:
+        with _open(path) as demo:
+            stored = demo[name]
+            return np.stack([stored[row] for row in rows])
+
+    return LazyFrames([(read, len(frames))], frames.shape[1:])
 
 
 @contextlib.contextmanager
@@ -126,7 +162,7 @@ def read_summary(path: Path) -> Summary:
         }
     if values["official_start"] == FRESH_LAYOUT:
         values["official_start"] = None
-    return Summary(**values)
+    return Summary(**values, file=path.name)
 
 
 def _write_summary(demo: h5py.Group, summary: Summary) -> None:
@@ -141,7 +177,12 @@ def _write(demo: h5py.Group, episode: Episode) -> None:
     demo.attrs["init_state"] = episode.init_state
 
     last = np.arange(summary.steps) == summary.steps - 1
-    demo["actions"], demo["states"], demo["obs_steps"] = episode.actions, episode.states, episode.obs_steps
+    demo["actions"], demo["obs_steps"] = episode.actions, episode.obs_steps
+    # Without frames, states are most of a file. Packing them costs too much where episodes come fast.
+    packed = (
+        {"compression": 1, "shuffle": True, "chunks": episode.states.shape} if summary.dropped_frames else {}
+    )
+    demo.create_dataset("states", data=episode.states, **packed)
     demo["rewards"], demo["dones"] = last * float(summary.success), last.astype(np.uint8)
     if episode.captions:
         demo.create_dataset("captions", data=episode.captions, dtype=h5py.string_dtype())

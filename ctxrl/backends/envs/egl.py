@@ -5,6 +5,7 @@ import logging
 import os
 
 from ctxrl.backends import gpus
+from ctxrl.core.errors import UsageError
 
 log = logging.getLogger(__name__)
 
@@ -12,15 +13,20 @@ EGL_EXTENSIONS, EGL_DEVICE_UUID = 0x3055, 0x335C
 
 
 def follow_claimed_card() -> None:
-    """Call it before the first context is made, but after importing robosuite, which refuses at import an
-    EGL number that is not also among CUDA_VISIBLE_DEVICES."""
-    wanted = os.environ.get(gpus.RENDER_ON)
-    if not wanted or os.environ.get("MUJOCO_GL") != "egl" or os.environ.get("MUJOCO_EGL_DEVICE_ID"):
+    """Call it before the first context is made. Left alone, robosuite takes CUDA's number for EGL's."""
+    if os.environ.get("MUJOCO_GL") != "egl":
         return
-    devices = identities()
-    if wanted not in devices:
+    devices, wanted = identities(), os.environ.get(gpus.RENDER_ON)
+    if given := os.environ.get("MUJOCO_EGL_DEVICE_ID"):
+        if devices and not (given.isdecimal() and int(given) < len(devices)):
+            raise UsageError(
+                f"MUJOCO_EGL_DEVICE_ID is {given}, but EGL's devices here are 0 to {len(devices) - 1}; "
+                "set it to one of those, or unset it"
+            )
+        return
+    if wanted and wanted not in devices:
         log.warning("EGL offers no device for %s, so frames are rendered on its first device", wanted)
-    os.environ["MUJOCO_EGL_DEVICE_ID"] = str(devices.index(wanted) if wanted in devices else 0)
+    os.environ["MUJOCO_EGL_DEVICE_ID"] = str(devices.index(wanted) if wanted and wanted in devices else 0)
 
 
 def identities() -> list[str | None]:

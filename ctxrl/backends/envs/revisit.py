@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from xml.etree import ElementTree
 
@@ -13,15 +13,18 @@ from ctxrl.core.episode import Episode, Outcome, Summary
 from ctxrl.core.errors import UsageError
 from ctxrl.core.jobs import Ask, Workers, run_alone, stack
 from ctxrl.core.protocols import Arrays, Task, View, is_image
+from ctxrl.core.vision import has_frames
+from ctxrl.datasets.artifact import has_benchmark_physics
 
 RUN_UP = 8  # Steps in which the gripper's command, which no state holds, crosses its whole range.
 FURTHEST_START = 0.6  # Metres. Can's layouts, which vary widely, stay within this.
+SAME_PLACE = 0.001
 PARKED = 5.0  # robosuite leaves the objects that a task does not use further away than this.
 
 
 def can_revisit(task_name: str) -> bool:
     """Whether its environment would be a `PandaEnv`."""
-    return task_name.startswith(("libero_", "robosuite/"))
+    return has_benchmark_physics(task_name)
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,8 @@ class Revisit:
             recorded = ElementTree.fromstring(self.scene)
             if not _same_objects(model, recorded):
                 return f"its scene holds other objects than {self.task.name}"
+            if not hasattr(env.world, "fixtures") and (moved := _moved_furniture(model, recorded)):
+                return f"its scene has {moved} elsewhere than {self.task.name} does"
             _place(model, recorded, _fixtures(env))
         if self.actions is None:
             return ""
@@ -101,12 +106,25 @@ def between_looks(episode: Episode, steps: np.ndarray, workers: Workers) -> Arra
             "--fill hold repeats each look until the next"
         )
     sizes = [rows.shape[1] for key, rows in episode.obs.items() if is_image(key)]
-    view = View("pixels", sizes[0]) if sizes else View()
+    seen = _observe_again(episode, steps, View("pixels", sizes[0]) if sizes else View(), workers)
+    return {key: seen[key] for key in episode.obs}
+
+
+def with_frames(episode: Episode, workers: Workers) -> Episode:
+    """Frames that the store dropped are drawn again from the states."""
+    if not episode.summary.dropped_frames or has_frames(episode.obs):
+        return episode
+    seen = _observe_again(episode, episode.obs_steps, View("pixels", episode.summary.dropped_frames), workers)
+    return replace(episode, obs=seen | episode.obs)
+
+
+def _observe_again(episode: Episode, steps: np.ndarray, view: View, workers: Workers) -> Arrays:
+    summary = episode.summary
     (task,) = resolve_tasks([summary.task])
     seen = run_revisit(Revisit(task, view, summary, episode.states[steps]), workers)
     if seen.mismatch:
         raise UsageError(f"cannot simulate episode {summary.index} of {summary.task}: {seen.mismatch}")
-    return {key: seen.obs[key] for key in episode.obs}
+    return seen.obs
 
 
 def _same_objects(model: Any, recorded: ElementTree.Element) -> bool:
@@ -114,6 +132,17 @@ def _same_objects(model: Any, recorded: ElementTree.Element) -> bool:
     theirs = _objects(joint.get("name", "") for joint in recorded.iterfind("worldbody//joint"))
     # LIBERO has put a prefix on an object's name since its demonstrations were recorded.
     return len(ours) == len(theirs) and all(map(str.endswith, ours, theirs))
+
+
+def _moved_furniture(model: Any, recorded: ElementTree.Element) -> str:
+    """A peg, a bin or a table. robosuite's goals are tied to where it puts them, and MimicGen moves them."""
+    ours = set(_objects(model.body(number).name for number in range(model.nbody)))
+    for body in recorded.iterfind("worldbody/body"):
+        name, position = body.get("name", ""), np.array(body.get("pos", "0 0 0").split(), float)
+        fixed = name in ours and not model.body(name).jntnum[0] and not name.startswith("Visual")
+        if fixed and np.linalg.norm(model.body(name).pos - position) > SAME_PLACE:
+            return name
+    return ""
 
 
 def _objects(names: Iterable[str]) -> list[str]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from ctxrl.backends.envs import demonstrator
 from ctxrl.backends.plugins import find_plugin
 from ctxrl.backends.policies.uniform import RandomPolicy
+from ctxrl.core import per_prompt
 from ctxrl.core.errors import UsageError, nearest
 from ctxrl.core.files import read_json
 from ctxrl.core.protocols import Demonstrator, Policy, Task
@@ -21,9 +22,9 @@ def canonical_spec(spec: str) -> str:
     """`spec` in a form that names the same policy from any directory."""
     if not spec.startswith(PI0_FAMILY):
         return spec
-    from ctxrl.backends.policies.pi05.options import canonical, parse
+    from ctxrl.backends.policies.pi05.options import at_commits, canonical, parse
 
-    return canonical(*parse(spec))
+    return canonical(*at_commits(*parse(spec)))
 
 
 def policy_artifact(spec: str) -> Artifact | None:
@@ -93,6 +94,10 @@ def load_saved(directory: Path, device: str) -> Policy:
 
             return load_adapted(
                 directory, description, load_saved(directory / "base", device), encoders(device)
+            )
+        case per_prompt.FAMILY:
+            return per_prompt.PerPromptPolicy.load(
+                directory, description, lambda member: load_saved(member, device)
             )
         case family:
             if plugin := find_plugin("policies", family):

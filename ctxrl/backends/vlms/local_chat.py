@@ -1,13 +1,14 @@
 """A vision-language model from the Hugging Face hub or a folder, run in this process."""
 
 import threading
+from typing import Any
 
 import torch
 from PIL import Image
 
 from ctxrl.backends import gpus
 from ctxrl.backends.devices import choose_device
-from ctxrl.backends.hub import loading
+from ctxrl.backends.hub import TOKENIZER_FILES, load_pretrained
 from ctxrl.backends.vlms.chat import Question, Reply
 from ctxrl.core.settings import VlmSettings
 
@@ -18,10 +19,15 @@ class LocalChat:
     def __init__(self, model: str, settings: VlmSettings, device: str) -> None:
         self.name, self._tokens, self._device = model, settings.vlm_tokens or TOKENS, choose_device(device)
         self._busy = threading.Lock()
-        with loading(f"the VLM {model!r}") as transformers:
-            self._processor = transformers.AutoProcessor.from_pretrained(model)
+
+        def load(transformers: Any, arguments: dict[str, Any]) -> tuple[Any, Any]:
+            processor = transformers.AutoProcessor.from_pretrained(**arguments)
             dtype = "auto" if self._device.type == "cuda" else torch.float32
-            self._model = transformers.AutoModelForImageTextToText.from_pretrained(model, dtype=dtype)
+            return processor, transformers.AutoModelForImageTextToText.from_pretrained(
+                **arguments, dtype=dtype
+            )
+
+        self._processor, self._model = load_pretrained("the VLM", model, TOKENIZER_FILES, load)
         if self._device.type == "cuda":
             gpus.claim_more(self._model.get_memory_footprint())
         self._model.to(self._device)

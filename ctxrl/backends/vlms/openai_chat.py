@@ -1,7 +1,9 @@
 """A chat model on OpenAI, or on any server that speaks its API."""
 
 import base64
+import functools
 import io
+import logging
 import os
 import re
 from typing import Any
@@ -15,8 +17,16 @@ from ctxrl.core.errors import BusyError, CtxrlError, UsageError
 from ctxrl.core.settings import VlmSettings
 
 RETRIES = 3  # The SDK's own, with backoff, on timeouts, 429s and server faults.
-TOKENS = 4096
+TOKENS, FEWEST_TOKENS = 4096, 256
+MOST_LETTERS_PER_TOKEN, FEWEST_IMAGE_TOKENS = 8, 32  # Far past those of any tokenizer or VLM in use.
+OVER_CONTEXT = re.compile(r"context.(length|size|window)|max_model_len|maximum model length", re.IGNORECASE)
+CONTEXT_ADVICE = "give the server a larger context, or lower --vlm-tokens, --vlm-images or --rounds"
 SHORTEST_SECRET = 8  # Local servers take a word such as "none", which must not vanish from replies.
+
+
+@functools.cache
+def _warn(message: str) -> None:
+    logging.getLogger(__name__).warning("%s", message)
 
 
 def _picture(image: np.ndarray) -> dict[str, Any]:
@@ -39,24 +49,21 @@ class OpenAiChat:
         self._client = openai.OpenAI(
             api_key=self._key or "none", timeout=settings.vlm_timeout, max_retries=RETRIES
         )
-        self._takes_schemas = True
+        self._takes_schemas, self._limit_field = True, "max_completion_tokens"
 
     def ask(self, question: Question) -> Reply:
-        with_schema = self._takes_schemas
+        sent = self._takes_schemas, self._limit_field, self._tokens
         try:
-            return self._complete(question, with_schema)
+            return self._checked(question, self._complete(question, *sent))
         except openai.APIStatusError as error:
             said = f"{self.name} answered {error.status_code}: {self._redact(error.message)[:300]}"
-            if (
-                error.status_code in (400, 422, 501)
-                and with_schema
-                and re.search("response_format|schema", said)
-            ):
-                self._takes_schemas = False
+            self._adapt(question, error.status_code, said, sent[2])
+            if sent != (self._takes_schemas, self._limit_field, self._tokens):
                 return self.ask(question)
-            if error.status_code == 400 and len(question.images) > 1 and "image" in said.lower():
-                raise TooManyImagesError(said) from None
-            busy = error.status_code in (408, 409, 429) or error.status_code >= 500
+            if OVER_CONTEXT.search(said):
+                raise UsageError(f"{said}; {CONTEXT_ADVICE}; the rollouts so far are kept") from None
+            passing = error.status_code in (408, 409, 429) or error.status_code >= 500
+            busy = passing and error.status_code != 501 and error.code != "insufficient_quota"
             raise (BusyError if busy else UsageError)(f"{said}; the rollouts so far are kept") from None
         except openai.APIConnectionError as error:
             fault = "timed out" if isinstance(error, openai.APITimeoutError) else "could not be reached"
@@ -69,12 +76,41 @@ class OpenAiChat:
                 "the VLM server's reply is not a chat completion; check OPENAI_BASE_URL"
             ) from None
 
-    def _complete(self, question: Question, with_schema: bool) -> Reply:
+    def _adapt(self, question: Question, status: int, said: str, tokens: int) -> None:
+        """Change whatever the server objects to, if anything can be."""
+        refused, several = status in (400, 413, 422, 501), len(question.images) > 1
+        too_long = status == 413 or bool(OVER_CONTEXT.search(said))
+        if refused and self._takes_schemas and re.search("response_format|schema", said):
+            self._takes_schemas = False
+        # Ollama answers 500 to a second image.
+        elif several and (too_long or status == 500 or (refused and "image" in said.lower())):
+            raise TooManyImagesError(said) from None
+        elif too_long and tokens > FEWEST_TOKENS:
+            self._tokens = max(tokens // 2, FEWEST_TOKENS)
+        elif refused and not too_long and "max_completion_tokens" in said:
+            self._limit_field = "max_tokens"
+
+    def _checked(self, question: Question, reply: Reply) -> Reply:
+        """Some servers answer 200 though they cut the prompt, or never read the limit on the reply."""
+        if reply.output_tokens > self._tokens:
+            self._limit_field = "max_tokens"
+            _warn(f"{self.name} wrote past --vlm-tokens, so it is now sent as max_tokens")
+        least = len(question.role + question.text) / MOST_LETTERS_PER_TOKEN
+        several = len(question.images) > 1
+        fills_a_context = several and any(0 <= 2**power - reply.input_tokens <= 1 for power in range(11, 18))
+        if 0 < reply.input_tokens < least + FEWEST_IMAGE_TOKENS * len(question.images) or fills_a_context:
+            problem = f"{self.name} seems to have cut the prompt"
+            if several:
+                raise TooManyImagesError(problem)
+            _warn(f"{problem}; {CONTEXT_ADVICE}")
+        return reply
+
+    def _complete(self, question: Question, with_schema: bool, limit_field: str, tokens: int) -> Reply:
         content = [*map(_picture, question.images), {"type": "text", "text": question.text}]
         request: dict[str, Any] = {
             "model": self.name,
             "messages": [{"role": "system", "content": question.role}, {"role": "user", "content": content}],
-            "max_completion_tokens": self._tokens,
+            limit_field: tokens,
         }
         if with_schema:
             schema = {

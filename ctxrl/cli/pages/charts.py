@@ -13,12 +13,22 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
 from ctxrl.cli.pages.render import data_url
+from ctxrl.core.rounds import BASE_TASKS
 
 Result = dict[str, Any]
 
 WIDTH = 8
 TRACED_TASKS, TRACES_PER_OUTCOME = 10, 20
-SCORE_KEYS = {"success_rate", "pool_success_rate", "successes", "episodes", "errors", "env_steps", "played"}
+SCORE_KEYS = {
+    "success_rate",
+    "pool_success_rate",
+    "successes",
+    "episodes",
+    "errors",
+    "env_steps",
+    "played",
+    "start_states",
+}
 OUTCOMES: dict[bool, dict[str, Any]] = {
     True: {"color": "C0", "label": "success"},
     False: {"color": "C3", "label": "failure", "ls": "--"},
@@ -32,7 +42,10 @@ def learning_curve(finetuned: Result, evaluations: Sequence[Result] = (), smalle
     curve, reused = finetuned["curve"], finetuned["reused_env_steps"]
     if reused:
         axes.axvspan(0, reused, color="0.93", label="earlier episodes, reused")
-    if points := [point for point in curve if point["episodes"] >= smallest_round]:
+    if base := [point for point in curve if BASE_TASKS in point]:
+        steps, rates = _series(base, "success_rate")
+        axes.plot(reused + steps, rates, "x", color="0.3", label="the base policy")
+    if points := [point for point in curve if point["episodes"] >= smallest_round and point not in base]:
         steps, rates = _series(points, "success_rate")
         low, high = np.transpose([point["ci95"] for point in points])
         axes.fill_between(reused + steps, low, high, color="C0", alpha=0.15, linewidth=0)

@@ -56,5 +56,8 @@ class BestOfN:
     def remember(self, episode: Episode, own: bool, pending: bool = True) -> None:
         self._start.reward.file(episode, own)
 
+    def base_changed(self) -> None:
+        pass
+
     def learn(self, generator: torch.Generator) -> dict[str, Any]:
         return {}

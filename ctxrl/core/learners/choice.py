@@ -38,6 +38,8 @@ LEARNERS: dict[str, Callable[[Start], Learner]] = {
     "best-of-n": BestOfN,
     "ppo": _ppo,
 }
+# For the settings that were left to the learner. A run records them, so that it never resumes under others.
+LEARNER_DEFAULTS = {"residual": ResidualSac.defaults, "dsrl": Dsrl.defaults, "rlpd": Rlpd.defaults}
 FAMILIES: dict[str, tuple[Any, Any]] = {
     network.family: (policy, network)
     for policy, network in (

@@ -11,6 +11,7 @@ import torch
 
 from ctxrl.core.episode import Episode, derive_seed
 from ctxrl.core.errors import CtxrlError, UsageError
+from ctxrl.core.frames import concatenate
 from ctxrl.core.progress import progress
 from ctxrl.core.protocols import CloneablePolicy, CloningBatch
 from ctxrl.core.tensors import Snapshot
@@ -21,9 +22,9 @@ WARM_UP = 0.03
 SECONDS_BETWEEN_SNAPSHOTS = 20
 
 
-# Which words go with a step: the prompt that was sent, its sub-step's caption, either at random, whichever
-# of those the policy knows already, or the task's own instruction.
-Labels = Literal["prompts", "captions", "both", "known", "original"]
+# Which words go with a step: the prompt that was sent, its sub-step's caption, either at random, or the
+# task's own instruction.
+Labels = Literal["prompts", "captions", "both", "original"]
 
 
 class Examples:
@@ -42,12 +43,11 @@ class Examples:
         parts = [
             compact_for(policy, {key: episode.obs[key] for key in policy.obs_keys}) for episode in episodes
         ]
-        self.obs = {key: np.concatenate([part[key] for part in parts]) for key in policy.obs_keys}
+        self.obs = {key: concatenate([part[key] for part in parts]) for key in policy.obs_keys}
         self.actions = np.concatenate(
             [episode.chunks(policy.horizon) for episode in episodes], dtype=np.float32
         )
-        known = frozenset(policy.instructions)
-        words = [_words(episode, step, labels, known) for episode in episodes for step in episode.obs_steps]
+        words = [_words(episode, step, labels) for episode in episodes for step in episode.obs_steps]
         self.labels = np.array(words, object)  # [rows, 2], of which a sample takes either.
 
     def sample(self, size: int, rng: np.random.Generator) -> CloningBatch:
@@ -60,14 +60,13 @@ class Examples:
         )
 
 
-def _words(episode: Episode, step: int, labels: Labels, known: frozenset[str]) -> tuple[str, str]:
+def _words(episode: Episode, step: int, labels: Labels) -> tuple[str, str]:
     prompt = episode.summary.prompt
     caption = episode.captions[step] if episode.captions else prompt
     choices = {
         "prompts": [prompt],
         "captions": [caption],
         "both": [prompt, caption],
-        "known": [words for words in (prompt, caption) if words in known] or [prompt],
         "original": [episode.summary.original_prompt],
     }[labels]
     return choices[0], choices[-1]

@@ -37,13 +37,25 @@ class Dsrl(OffPolicy):
         super().__init__(
             start, Steering(situation, self.base.noise_shape, settings.noise_bound, **settings.actor_shape)
         )
+        self._weights = self.sac.parameters()
+        self._first_weights = [weight.detach().clone() for weight in self._weights]
+
+    def base_changed(self) -> None:
+        """The same noise now gives other actions, so all that was learned about it goes."""
+        self._base_identity = self.base.identity
+        self.empty_replay()
+        for weight, first in zip(self._weights, self._first_weights, strict=True):
+            weight.detach().copy_(first)
+        for optimizer in self.sac.optimizers.values():
+            for moment in (moment for state in optimizer.state.values() for moment in state.values()):
+                moment.zero_()  # In place, where a CUDA graph expects it.
 
     def adapted(self, exploring: bool) -> SteeredPolicy:
         return SteeredPolicy(self.base, self.adapter, self.start.view)
 
     def decisions(self, episode: Episode, own: bool) -> Decisions | None:
         summary = episode.summary
-        if own:
+        if own and summary.policy.startswith(f"{self._base_identity}+"):
             action = episode.decisions["steering"]
         elif (summary.policy, summary.prompt) == (self._base_identity, summary.original_prompt):
             action = self.adapter.action_of(episode.decisions["noise"])

@@ -1,14 +1,15 @@
 """What the hand is after at each step of a success, read from how the things moved."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
 from ctxrl.core.episode import Episode
-from ctxrl.core.slots import JOINTS, POSITION, SLOTS, slots
+from ctxrl.core.slots import JOINTS, POSITION, SLOTS, TABLE, slots
 
-TABLE, IN_HAND = SLOTS, SLOTS + 1  # What else a thing's place may depend on, numbered after the slots.
+IN_HAND = TABLE + 1  # What else a thing's place may depend on.
 
 # Metres.
 CARRIED, LIFTED, AT_REST = 0.06, 0.02, 0.005  # From where a thing began, and from where it ended.
@@ -29,7 +30,7 @@ class Errands:
     first_touch: int  # A row, or the number of rows if nothing moved.
 
     @classmethod
-    def of(cls, episode: Episode) -> Self:
+    def of(cls, episode: Episode, goal_supports: Iterable[tuple[int, int]] = ()) -> Self:
         things, steps = slots(episode.obs), episode.obs_steps
         positions, rows = things[..., POSITION], len(things)
         from_start, from_end = (np.linalg.norm(positions - positions[end], axis=2) for end in (0, -1))
@@ -40,7 +41,7 @@ class Errands:
             if from_start[-1, thing] > CARRIED:
                 up = int(np.argmax(from_start[:, thing] > LIFTED))
                 down = _let_go(from_end[:, thing] < AT_REST, steps)
-                support = _support(things, thing)
+                support = dict(goal_supports).get(thing, _support(things, thing))
                 rides_on[up:down, thing], rides_on[down:, thing] = IN_HAND, support
                 touches += [(up, thing), (down, support)]
             elif worked[-1, thing] > WORKED:

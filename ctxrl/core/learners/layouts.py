@@ -12,10 +12,22 @@ from ctxrl.core.episode import Episode
 from ctxrl.core.learners.cloning import Examples
 from ctxrl.core.learners.errands import IN_HAND, Errands
 from ctxrl.core.protocols import Arrays, CloneablePolicy, CloningBatch, Task
-from ctxrl.core.slots import FINGERS, FROM_HAND, HAND, POSITION, QUATERNION, SLOTS, THINGS, WRIST, slots
+from ctxrl.core.slots import (
+    FINGERS,
+    FROM_HAND,
+    HAND,
+    POSITION,
+    QUATERNION,
+    SLOTS,
+    TABLE,
+    THINGS,
+    WRIST,
+    slots,
+)
 
 # Deviations in metres, along x, y and z.
 LEAST_SPREAD = np.array([0.012, 0.012, 0])  # Of a thing's start: a few layouts understate it.
+LEAST_SPREAD_ON_A_THING = LEAST_SPREAD / 4
 NEAR, FAR = np.array([0.012, 0.012, 0.006]), np.array([0.04, 0.04, 0.02])  # Of the hand from its path.
 GRIP = np.array([0.007, 0.007, 0.0035])  # Of the hand from what it carries.
 TWIST = 0.03  # Of the wrist, in radians.
@@ -44,22 +56,31 @@ class MovedExamples(Examples):
         seen: Sequence[Episode],
     ) -> None:
         super().__init__(successes, policy, "original")
+        by_name = {task.name: task for task in tasks}
+        supports = {name: _supports(task) for name, task in by_name.items()}
+
+        def start(episode: Episode) -> np.ndarray:
+            """Each thing's place on what it rests on."""
+            places = np.vstack([slots(episode.obs)[0, :, POSITION], np.zeros((1, 3), np.float32)])
+            return (places - places[supports[episode.summary.task]])[:SLOTS]
+
         starts: dict[str, list[np.ndarray]] = {}
         for episode in (*seen, *successes):
-            starts.setdefault(episode.summary.task, []).append(_start(episode))
+            starts.setdefault(episode.summary.task, []).append(start(episode))
         layouts = {name: np.unique(found, axis=0) for name, found in starts.items()}
         middles = {name: found.mean(axis=0) for name, found in layouts.items()}
-        spreads = {
-            name: WIDER * np.maximum(found.std(axis=0), LEAST_SPREAD) for name, found in layouts.items()
-        }
-        speeds = {task.name: task.hand_speeds for task in tasks}
-        errands = [Errands.of(episode) for episode in successes]
+        spreads = {}
+        for name, found in layouts.items():
+            least = np.where(supports[name][:SLOTS, None] == TABLE, LEAST_SPREAD, LEAST_SPREAD_ON_A_THING)
+            spreads[name] = WIDER * np.maximum(found.std(axis=0), least)
+        errands = [Errands.of(episode, by_name[episode.summary.task].goal_supports) for episode in successes]
         lengths = [len(episode.obs_steps) for episode in successes]
 
         # For each episode.
-        self._to_middle = np.array([middles[each.summary.task] - _start(each) for each in successes])
+        self._to_middle = np.array([middles[each.summary.task] - start(each) for each in successes])
         self._spread = np.array([spreads[each.summary.task] for each in successes])
-        self._speeds = np.array([speeds[each.summary.task] for each in successes])
+        self._speeds = np.array([by_name[each.summary.task].hand_speeds for each in successes])
+        self._supports = np.array([supports[each.summary.task] for each in successes])
         self._end = np.cumsum(lengths)
         self._first_touch = self._end - lengths + [each.first_touch for each in errands]
         # For each row.
@@ -103,6 +124,10 @@ class MovedExamples(Examples):
         episodes, rides_on, each = self._episode[rows], self._rides_on[rows], np.arange(len(rows))
         shifts = np.zeros((len(rows), IN_HAND + 1, 3))  # The table's stays zero.
         shifts[:, :SLOTS] = rng.normal(self._to_middle[episodes], self._spread[episodes])
+        own, below = shifts.copy(), self._supports[episodes]
+        while (below != TABLE).any():  # A thing goes along with everything under it.
+            shifts[:, : TABLE + 1] += own[each[:, None], below]
+            below = self._supports[episodes[:, None], below]
         shifts[:, IN_HAND] = shifts[each, self._goal[rows]] + astray
         carrying = (rides_on == IN_HAND).any(axis=1, keepdims=True)
         hand = shifts[:, IN_HAND] + carrying * rng.normal(0, GRIP, astray.shape)
@@ -115,5 +140,9 @@ class MovedExamples(Examples):
         obs[HAND] += hand
 
 
-def _start(episode: Episode) -> np.ndarray:
-    return slots(episode.obs)[0, :, POSITION]
+def _supports(task: Task) -> np.ndarray:
+    """What each slot's thing begins on, and last the table, which rests on itself."""
+    supports = np.full(TABLE + 1, TABLE)
+    for thing, support in task.start_supports:
+        supports[thing] = support
+    return supports

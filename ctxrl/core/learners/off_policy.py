@@ -37,13 +37,19 @@ class OffPolicy(ABC):
             settings.compile == "auto" and worth_compiling(updates, start.device)
         )
         self.sac = Sac(adapter.actor, adapter.state_size, settings, start.device, self.compiled)
-        self.replay, self._pending_decisions = Replay(start.reward), 0
-        self._drawable: dict[bool, Rows] = {False: Rows(), True: Rows()}
+        self.empty_replay()
         self.optimizers = dict(self.sac.optimizers)
         self.statistics = {
             **dict(adapter.named_buffers(adapter.family)),
             **dict(self.sac.q.targets.named_parameters("targets")),
         }
+
+    def empty_replay(self) -> None:
+        self.replay, self._pending_decisions = Replay(self.start.reward), 0
+        self._drawable: dict[bool, Rows] = {False: Rows(), True: Rows()}
+
+    def base_changed(self) -> None:  # noqa: B027
+        """Replay stays true if it holds what the robot did."""
 
     @abstractmethod
     def adapted(self, exploring: bool) -> Policy: ...

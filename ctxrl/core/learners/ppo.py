@@ -9,13 +9,15 @@ import numpy as np
 import torch
 
 from ctxrl.core import ranks
-from ctxrl.core.episode import Episode
+from ctxrl.core.episode import Episode, Summary
 from ctxrl.core.errors import CtxrlError
 from ctxrl.core.flow import TRANSITION, StochasticPolicy
+from ctxrl.core.frames import concatenate, select
 from ctxrl.core.learners.pde import Curriculum, mixed_log_prob
 from ctxrl.core.protocols import Arrays, Task
 from ctxrl.core.rewards.outcome import Reward
 from ctxrl.core.settings import PpoSettings
+from ctxrl.core.vision import compact_for
 
 CLIP = 0.2
 DUAL_CLIP = 3.0
@@ -63,7 +65,7 @@ class Exploring:
 class Experience:
     """A row for each decision of a round."""
 
-    obs: Arrays
+    obs: Arrays  # Frames stay on disk until rows are taken.
     columns: Arrays
 
     def take(self, rows: np.ndarray) -> "Experience":
@@ -83,7 +85,7 @@ class Ppo:
         self._tasks, self._curriculum = tasks, Curriculum(tasks, pools, settings)
         self._noise_level = settings.noise_level * settings.temperature
         self._micro_batch: int = settings.micro_batch or getattr(policy, "update_rows", MICRO_BATCH)
-        self._pending: list[tuple[Episode, torch.Tensor]] = []
+        self._pending: list[tuple[Summary, Arrays, Arrays, torch.Tensor]] = []
         rate = settings.ppo_rate or getattr(policy, "cloning_rate", 5e-5) / 10
         self.optimizers: dict[str, torch.optim.Optimizer] = {
             "policy": torch.optim.Adam(policy.trainable_parameters(), rate, fused=True),
@@ -101,13 +103,20 @@ class Ppo:
     def remember(self, episode: Episode, own: bool, pending: bool = True) -> None:
         reward_rows = self._reward.file(episode, own)
         if own and pending:
-            self._pending.append((episode, reward_rows))
+            rows = episode.decision_rows()
+            obs = {
+                key: select(values, rows) for key, values in compact_for(self._policy, episode.obs).items()
+            }
+            self._pending.append((episode.summary, episode.decisions, obs, reward_rows[rows]))
+
+    def base_changed(self) -> None:
+        pass
 
     def learn(self, generator: torch.Generator) -> dict[str, Any]:
         if not self._pending:
             return {}
         alpha = float(np.mean([self._curriculum.alpha(task.name) for task in self._tasks]))
-        self._curriculum.update([episode.summary for episode, _ in self._pending])
+        self._curriculum.update([summary for summary, *_ in self._pending])
         experience = self._gather()
         offset = self._starting_offset(experience)
         size = len(experience.columns["advantage"])
@@ -123,27 +132,25 @@ class Ppo:
 
     def _gather(self) -> Experience:
         settings, observations, tables = self._settings, [], []
-        for episode, reward_rows in self._pending:
-            summary, decisions = episode.summary, episode.decisions
-            rows = episode.decision_rows()
+        for summary, decisions, obs, reward_rows in self._pending:
             # 0/1 as published. Scaled by 1 − γ, a bonus of at most 1 never adds up to more than finishing.
-            rewards = (1 - settings.ppo_discount) * self._reward.bonus(reward_rows[rows]).numpy()
+            rewards = (1 - settings.ppo_discount) * self._reward.bonus(reward_rows).numpy()
             rewards[-1] += summary.success
             advantage = advantages(rewards, decisions["value"], settings.ppo_discount, settings.gae_lambda)
-            observations.append({key: values[rows] for key, values in episode.obs.items()})
+            observations.append(obs)
             tables.append(
                 {key: decisions[key] for key in (*TRANSITION, "log_prob", "value")}
                 | {
                     "advantage": advantage,
                     "return": advantage + decisions["value"],
-                    "sent": np.full(len(rows), summary.prompt, object),
-                    "original": np.full(len(rows), summary.original_prompt, object),
-                    "success": np.full(len(rows), summary.success),
+                    "sent": np.full(len(rewards), summary.prompt, object),
+                    "original": np.full(len(rewards), summary.original_prompt, object),
+                    "success": np.full(len(rewards), summary.success),
                 }
             )
         self._pending = []
         obs, columns = (
-            {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+            {key: concatenate([part[key] for part in parts]) for key in parts[0]}
             for parts in (observations, tables)
         )
         centred = columns["advantage"] - columns["advantage"].mean()

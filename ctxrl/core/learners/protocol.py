@@ -25,6 +25,9 @@ class Learner(Protocol):
     def remember(self, episode: Episode, own: bool, pending: bool = True) -> None:
         """`own` means that this learner played it, and `pending` that it has not been learned from yet."""
 
+    def base_changed(self) -> None:
+        """Cloning has given the base policy new weights."""
+
     def learn(self, generator: torch.Generator) -> dict[str, Any]:
         """Returns what is worth logging with the round."""
 

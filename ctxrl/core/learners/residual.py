@@ -14,7 +14,7 @@ from ctxrl.core.learners.adapted import Adapted, Adapter
 from ctxrl.core.learners.off_policy import Decisions, OffPolicy, rows_every
 from ctxrl.core.learners.protocol import Start
 from ctxrl.core.learners.sac import Actor
-from ctxrl.core.protocols import Arrays, CloningBatch
+from ctxrl.core.protocols import Arrays, CloningBatch, Task
 
 LARGEST_REUSED_OFFSET = 3.0  # In units of the actor's reach.
 
@@ -22,8 +22,16 @@ LARGEST_REUSED_OFFSET = 3.0  # In units of the actor's reach.
 class Residual(Adapter):
     family = "residual"
 
-    def __init__(self, situation: Situation, action_size: int, scale: float, **shape: int) -> None:
-        super().__init__(situation, action_size=action_size, scale=scale, **shape)
+    def __init__(
+        self,
+        situation: Situation,
+        action_size: int,
+        scale: float,
+        action_range: Sequence[Sequence[float]] = Task.action_range,
+        **shape: int,
+    ) -> None:
+        super().__init__(situation, action_size=action_size, scale=scale, action_range=action_range, **shape)
+        self.action_range = np.array(action_range, np.float32)
         self.scale, self.state_size = scale, situation.size + action_size
         self.action_normaliser = Normaliser(action_size)
         self.actor = Actor(self.state_size, action_size, **shape)
@@ -49,7 +57,7 @@ class ResidualPolicy(Adapted[Residual]):
         base_action = decided["actions"].mean(axis=1)
         noise = self.exploring * draw_noise(rngs, base_action.shape[1:])
         offset = self.consult(self.network, obs, prompts, base_action, noise)
-        actions = np.clip(decided["actions"] + offset[:, None], -1, 1)
+        actions = np.clip(decided["actions"] + offset[:, None], *self.network.action_range)
         return decided | {"actions": actions, "base_action": base_action, "residual": offset}
 
     def cloning_loss(self, batch: CloningBatch, generator: torch.Generator) -> torch.Tensor:
@@ -68,8 +76,9 @@ class ResidualSac(OffPolicy):
 
     def __init__(self, start: Start) -> None:
         situation, settings = Situation.fitted(start.samples, start.encoder), start.settings
+        task = start.tasks[0]
         residual = Residual(
-            situation, start.tasks[0].action_size, settings.residual_scale, **settings.actor_shape
+            situation, task.action_size, settings.residual_scale, task.action_range, **settings.actor_shape
         )
         residual.action_normaliser.fit(np.concatenate([episode.actions for episode in start.samples]))
         super().__init__(start, residual)

@@ -13,7 +13,7 @@ from ctxrl.core.learners.adapted import Adapted, Adapter
 from ctxrl.core.learners.off_policy import Decisions, OffPolicy, rows_every
 from ctxrl.core.learners.protocol import Start
 from ctxrl.core.learners.sac import Actor
-from ctxrl.core.protocols import Arrays, Policy, View
+from ctxrl.core.protocols import Arrays, Policy, Task, View
 
 REACH = 3.0  # In deviations of the demonstrated actions.
 
@@ -24,9 +24,17 @@ class Controller(Adapter):
     family = "controller"
 
     def __init__(
-        self, situation: Situation, action_size: int, convention: str, hold: int, **shape: int
+        self,
+        situation: Situation,
+        action_size: int,
+        convention: str,
+        hold: int,
+        action_range: Sequence[Sequence[float]] = Task.action_range,
+        **shape: int,
     ) -> None:
-        super().__init__(situation, action_size=action_size, convention=convention, hold=hold, **shape)
+        arguments = {"convention": convention, "hold": hold, "action_range": action_range}
+        super().__init__(situation, action_size=action_size, **arguments, **shape)
+        self._allowed = torch.tensor(action_range)
         self.convention, self.hold, self.state_size = convention, hold, situation.size
         self.actions = Normaliser(action_size)
         self.actor = Actor(situation.size, action_size, **shape)
@@ -40,7 +48,7 @@ class Controller(Adapter):
         return 2 * (executed - low) / (high - low) - 1
 
     def _range(self) -> torch.Tensor:
-        return self.actions.invert(torch.tensor([[-REACH], [REACH]])).clamp(-1, 1)
+        return self.actions.invert(torch.tensor([[-REACH], [REACH]])).clamp(*self._allowed)
 
 
 class ControllerPolicy(Adapted[Controller]):
@@ -65,7 +73,12 @@ class Rlpd(OffPolicy):
         shown = [episode for episode in start.samples if episode.summary.success]
         situation = Situation.fitted(start.samples, start.encoder)
         controller = Controller(
-            situation, task.action_size, task.action_convention, settings.hold, **settings.actor_shape
+            situation,
+            task.action_size,
+            task.action_convention,
+            settings.hold,
+            task.action_range,
+            **settings.actor_shape,
         )
         controller.actions.fit(np.concatenate([episode.actions for episode in shown]))
         super().__init__(start, controller)

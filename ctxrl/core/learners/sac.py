@@ -127,6 +127,10 @@ class Sac:
         self._trainer = Trainer(self._actor_loss, parameters, settings.actor_rate, compiled)
         self.optimizers = {"critics": self.q.trainer.optimizer, "actor": self._trainer.optimizer}
 
+    def parameters(self) -> list[torch.nn.Parameter]:
+        networks = (self.actor, self.q.critics, self.q.targets)
+        return [self._log_temperature, *(each for network in networks for each in network.parameters())]
+
     @torch.no_grad()
     def sample(self, state: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
         return self.actor(state, self._noise(state, generator))[0]

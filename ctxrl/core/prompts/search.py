@@ -132,8 +132,10 @@ class Search:
         # Every prompt's k-th episode has the same start, so that differences come from the words.
         earlier = Counter(summary.prompt for summary in self.played)
         starts = [(prompt, earlier[prompt] + number) for prompt in prompts for number in range(episodes)]
+        # Not the layouts that the policy was trained on, which would flatter every prompt.
+        task, stream = self.task.within(self.settings.time_limit), f"search {self.policy.identity}"
         plans = [
-            Plan(self.task.within(self.settings.time_limit), index, self.seed, prompt, layout=layout)
+            Plan(task, index, self.seed, prompt, layout=layout, stream=stream)
             for index, (prompt, layout) in enumerate(starts, len(self.played))
         ]
         # Later choices rest on these outcomes, so even an error must stay as it is on resuming.

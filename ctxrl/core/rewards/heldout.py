@@ -65,7 +65,7 @@ def train_discriminator(
     if not reward.updates:  # A good policy's pipeline should not break for want of a failure.
         log.warning("no task has both successes and failures: the discriminator is untrained until one fails")
     elif scores["heldout_auc"] is None:
-        log.warning("no held-out score: that takes two successes and two failures of one task")
+        log.warning("no held-out score: that takes successes and failures of one task on several layouts")
     elif scores["heldout_auc"] < scores["time_only_auc"] + NO_BETTER:
         log.warning(
             "the time alone predicts as well as the discriminator (AUC %.2f against %.2f), because failures "
@@ -105,16 +105,26 @@ def score_traces(traces: Sequence[Trace], settings: DiscriminatorSettings) -> di
 def split(
     episodes: Sequence[Episode], share: float, rng: np.random.Generator
 ) -> tuple[list[Episode], list[Episode]]:
-    """Hold out whole episodes of each task and outcome, always leaving one to train on."""
-    groups = defaultdict(list)
-    for episode in episodes:
-        groups[episode.summary.task, episode.summary.success].append(episode)
+    """Hold out whole layouts, since a layout that was trained on gives its outcome away.
+
+    Of each task and outcome it aims at `share`, and never takes more than half unless `share` asks for that.
+    """
+    tasks: dict[str, dict[object, list[Episode]]] = defaultdict(lambda: defaultdict(list))
+    for number, episode in enumerate(episodes):
+        # An imported episode has no seed.
+        tasks[episode.summary.task][episode.summary.seed or ("own", number)].append(episode)
     training, heldout = [], []
-    for group in groups.values():
-        count = min(len(group) - 1, max(1, round(share * len(group))))
-        shuffled = [group[number] for number in rng.permutation(len(group))]
-        heldout += shuffled[:count]
-        training += shuffled[count:]
+    for layouts in (list(found.values()) for found in tasks.values()):
+        outcomes = [np.bincount([each.summary.success for each in layout], minlength=2) for layout in layouts]
+        totals, taken = np.sum(outcomes, axis=0), np.zeros(2)
+        wanted = np.minimum(totals - 1, np.maximum(1, np.round(share * totals))).clip(min=0)
+        for number in rng.permutation(len(layouts)):
+            helps = ((taken < wanted) & (outcomes[number] > 0)).any()
+            if helps and (taken + outcomes[number] <= np.maximum(wanted, totals // 2)).all():
+                taken += outcomes[number]
+                heldout += layouts[number]
+            else:
+                training += layouts[number]
     return training, heldout
 
 

@@ -31,6 +31,7 @@ def resolve(spec: str) -> list[Task]:
     described = json.loads(output)
     if isinstance(described, str):
         raise UsageError(described)
+    described["proprioception"] = tuple(described["proprioception"])
     return [Task(**described, official_starts=0, nouns=())]
 
 

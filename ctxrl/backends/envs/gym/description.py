@@ -26,6 +26,7 @@ def describe(name: str) -> dict[str, Any]:
         instruction = world.metadata.get("instruction")
         id_in_words = re.sub(r"(?<=[a-z])(?=[A-Z])|[-_]+", " ", spec.name).lower()
         convention = world.metadata.get("action_convention", spec.id)
+        sensed = world.metadata.get("proprioception", ())
         module = name.removeprefix("gym/").rpartition(":")[0]
         return {
             # With its version, so that a stored run keeps its meaning when a later one is registered.
@@ -35,6 +36,7 @@ def describe(name: str) -> dict[str, Any]:
             "max_steps": int(spec.max_episode_steps),
             "action_size": actions.size,
             "action_convention": f"gym: {convention}; {actions.size} values from -1 to 1",
+            "proprioception": [str(key) for key in ([sensed] if isinstance(sensed, str) else sensed)],
             "physics": f"mujoco {sys.modules['mujoco'].__version__}" if "mujoco" in sys.modules else "",
         }
 

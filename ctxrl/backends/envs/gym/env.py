@@ -11,6 +11,7 @@ from ctxrl.core.errors import UsageError
 from ctxrl.core.protocols import Arrays, Task, View
 
 SUCCESS_KEYS = ("success", "is_success")
+THUMBNAIL = 16
 
 
 def make_world(name: str, **options: Any) -> Any:
@@ -31,7 +32,7 @@ class GymEnv:
     Learners pay for every decision before a success, so an early end would make failing fast look good.
     """
 
-    init_state = np.empty(0)  # Gymnasium has no way to read or set a state.
+    init_state = np.empty(0)
 
     def __init__(self, task: Task, view: View) -> None:
         self.task, self._world = task, make_world(task.name)
@@ -53,6 +54,9 @@ class GymEnv:
         observation, _ = self._world.reset(seed=seed)
         self._reported = False
         self._final: Arrays | None = None
+        # Gymnasium has no way to read a state. What is first observed shows whether the seed was heeded.
+        first = self._observations.read(observation, None if self._observations.has_state else THUMBNAIL)
+        self.init_state = np.concatenate([values.ravel() for values in first.values()], dtype=float)
         return self._observe(observation)
 
     def step(self, action: np.ndarray, look: bool) -> tuple[Arrays | None, bool]:
@@ -87,7 +91,7 @@ class GymEnv:
         return arrays
 
     def state(self) -> np.ndarray:
-        return self.init_state
+        return np.empty(0)
 
     def render(self, state: np.ndarray) -> np.ndarray:
         raise UsageError(

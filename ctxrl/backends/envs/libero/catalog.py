@@ -14,6 +14,7 @@ from ctxrl.backends.envs.panda.libraries import physics, unattended
 from ctxrl.backends.envs.robosuite.backend import TASKS as ROBOSUITE_TASKS
 from ctxrl.core.errors import UsageError, unknown
 from ctxrl.core.protocols import Task
+from ctxrl.core.slots import TABLE
 
 # The step limits of openpi's evaluation. A LIBERO-PRO suite has its parent's.
 _STANDARD = {"libero_spatial": 220, "libero_object": 280, "libero_goal": 300, "libero_10": 520}
@@ -38,6 +39,7 @@ class Problem:
     path: Path
     language: str
     categories: dict[str, str]  # Of each object and fixture.
+    objects: frozenset[str]  # Those that can be moved.
     regions: dict[str, str]  # The object or fixture that each region lies on.
     initial: tuple[Predicate, ...]
     goal: tuple[Predicate, ...]
@@ -110,6 +112,7 @@ def problem(task_name: str) -> Problem:
             for names, category in re.findall(r"(.+?) - (\S+)", declarations)
             for name in names.split()
         },
+        objects=frozenset(" ".join(re.findall(r"(.+?) - \S+", " ".join(sections[":objects"]))).split()),
         regions={f"{owner}_{region}": owner for region, owner in owners},
         initial=tuple(map(tuple, sections[":init"])),
         goal=tuple(map(tuple, sections[":goal"][0][1:])),
@@ -149,6 +152,28 @@ def _describe(task_name: str) -> Task:
         parts=tuple((head, part) for head in dict.fromkeys(heads) for part in _PARTS.get(head, ())),
         hand_speeds=HAND_SPEEDS,
         physics=physics(),
+        start_supports=_supports(details, details.initial),
+        goal_supports=_supports(details, details.goal),
+        redrawable=True,
+        other_instructions=(("filename", suite.get_task(index).language), ("bddl", _as_written(details))),
+    )
+
+
+def _as_written(details: Problem) -> str:
+    """With its capitals, which the parser drops, and which RLinf sends for LIBERO-PRO."""
+    return " ".join(details.path.read_text().partition("(:language")[2].partition(")")[0].split())
+
+
+def _supports(details: Problem, predicates: tuple[Predicate, ...]) -> tuple[tuple[int, int], ...]:
+    """By slot, as `sensors` orders them. The table, or the floor, has none."""
+    fixtures = [name for name, kind in details.categories.items() if not kind.endswith(("table", "floor"))]
+    names = sorted({*fixtures} - details.objects) + sorted(details.objects)
+    slot = {name: number for number, name in enumerate(names)}
+    placements = [predicate[1:] for predicate in predicates if predicate[0] in ("on", "in")]
+    return tuple(
+        (slot[thing], slot.get(details.regions.get(place, place), TABLE))
+        for thing, place in placements
+        if thing in details.objects
     )
 
 

@@ -26,6 +26,8 @@ class Renderer:
                 self._gl = binding_utils.GLContext(max_width=size, max_height=size, device_id=-1)
                 self._gl.make_current()
             self._context = mujoco.MjrContext(self._model, mujoco.mjtFontScale.mjFONTSCALE_150)
+        except UsageError:
+            raise
         except Exception as error:  # Each OpenGL loader has its own exception types.
             raise UsageError(f"cannot render ({error}); on a bare server, run: {APT_LINE}") from error
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)

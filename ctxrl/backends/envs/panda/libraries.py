@@ -58,6 +58,8 @@ def import_quietly(module: str) -> ModuleType:
     if sys.platform == "linux" and not ctypes.util.find_library("EGL"):
         # robosuite loads its renderer at import. This one loads anywhere, so state needs no EGL.
         os.environ.setdefault("MUJOCO_GL", "glx")
+    # robosuite takes CUDA's numbers for EGL's, and refuses at import an EGL device that is not among them.
+    cards = os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     try:
         with unattended(), warnings.catch_warnings(action="ignore", category=SyntaxWarning):
             from ctxrl.backends.envs.panda.compatibility import adapt_robosuite
@@ -66,3 +68,6 @@ def import_quietly(module: str) -> ModuleType:
             return importlib.import_module(module)
     except (ImportError, OSError, AttributeError) as error:
         raise UsageError(f"the simulator cannot load ({error}); on a bare server, run: {APT_LINE}") from error
+    finally:
+        if cards is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = cards

@@ -41,6 +41,7 @@ def _describe(name: str) -> Task:
         action_convention=ACTION_CONVENTION,
         nouns=nouns,
         physics=physics(),
+        redrawable=True,
     )
 
 

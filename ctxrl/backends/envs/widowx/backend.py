@@ -2,7 +2,7 @@
 
 from urllib.parse import urlsplit
 
-from ctxrl.backends.envs.widowx.rig import Rig
+from ctxrl.backends.envs.widowx.rig import PI0_STATE, Rig
 from ctxrl.core.errors import UsageError
 from ctxrl.core.protocols import Env, Task, View
 
@@ -33,6 +33,8 @@ def describe(spec: str, prompt: str, rig: Rig) -> Task:
         action_convention=rig.actions.convention,
         nouns=rig.episode.objects,
         physical=True,
+        action_range=rig.action_range,
+        proprioception=() if PI0_STATE in rig.state else tuple(rig.state),
     )
 
 

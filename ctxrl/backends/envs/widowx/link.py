@@ -16,6 +16,8 @@ from ctxrl.core.errors import BusyError, CtxrlError, UsageError
 
 LOCKS = Path("/tmp")  # Not $TMPDIR, which two users or two jobs need not share.
 HANDSHAKE_SECONDS = 3
+# It answers nothing when a step passes the effort limit or a camera goes silent.
+REBUILDING = "stand clear: after a fault its server opens the gripper and moves the arm to its neutral pose"
 STATUS = {
     wire.EXECUTION_FAILURE: "it failed to execute",
     wire.NOT_INITIALISED: "it is not initialised, so it may have restarted",
@@ -97,7 +99,8 @@ class Link:
             self._socket = connection
             return reply
         except zmq.Again:
-            raise NoReplyError(f"{self.name} did not answer {what} within {seconds:g} s") from None
+            silence = f"{self.name} did not answer {what} within {seconds:g} s"
+            raise NoReplyError(silence if request["type"] == "hash" else f"{silence}; {REBUILDING}") from None
         except wire.BadMessageError as error:
             raise CtxrlError(f"bad reply from {self.name}: {error}") from None
         finally:

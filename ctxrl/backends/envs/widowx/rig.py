@@ -28,8 +28,9 @@ Words = Annotated[str, AfterValidator(tidy_prompt)]
 
 
 class Limits(Settings):
-    # The server's own default box, and well within its 0.05 m and 0.25 rad a step.
-    low: Point = (0.1, -0.15, -0.1)
+    # The server's own default box, cut off at the table that the arm stands on, and well within its 0.05 m
+    # and 0.25 rad a step.
+    low: Point = (0.1, -0.15, 0.0)
     high: Point = (0.45, 0.25, 0.18)
     step_metres: Number = Field(default=0.03, gt=0, le=0.05)
     step_radians: Number = Field(default=0.15, ge=0, le=0.25)
@@ -167,6 +168,13 @@ class Rig(Settings):
             if (np.clip(point, self.limits.low, self.limits.high) != point).any():
                 raise ValueError(f"the start or waypoint {list(point)} is outside [limits] low and high")
         return self
+
+    @property
+    def action_range(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """What the step limits allow, in a policy's units."""
+        step = np.array([self.limits.step_metres] * 3 + [self.limits.step_radians] * 3)
+        ends = [self.actions.from_arm(np.append(sign * step, sign > 0)) for sign in (-1, 1)]
+        return tuple(np.minimum(*ends).tolist()), tuple(np.maximum(*ends).tolist())
 
     @property
     def topics(self) -> list[str]:

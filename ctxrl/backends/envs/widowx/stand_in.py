@@ -19,6 +19,7 @@ from ctxrl.core.errors import BusyError
 
 DISC, DISC_RADIUS = np.array([0.36, 0.1, 0.0]), 0.025  # Metres.
 STOCK_STEP = np.array([0.05] * 3 + [0.25] * 3)
+NEUTRAL = np.array([0.25, 0, 0.2, 0, 0, 0, 1])  # Made up: the real one is given as joint angles.
 STALE_SECONDS = 1.2  # By default, too old to act on, but not yet a timeout.
 
 
@@ -72,7 +73,7 @@ class StandIn:
             config |= {"broadcast_port": port + 1, "version": "0.0.1"}
             return {"success": True, "payload": json.dumps(config, separators=(",", ":"))}
         if request["type"] == "obs":
-            return self._observe()
+            return self._rebuild() if self._suffers("silent-camera") else self._observe()
         key, payload = request["key"], request["payload"]
         action = {"action": payload["action"].tolist()} if key == "step_action" else {}
         self._on_command({"time": time.monotonic(), "key": key, **action})
@@ -85,6 +86,8 @@ class StandIn:
             return {"status": wire.SUCCESS}
         if key != "step_action" or self._suffers("refusal"):
             return {"status": wire.EXECUTION_FAILURE}
+        if self._suffers("overload"):
+            return self._rebuild()
         silent = self._suffers("silence")
         self._step(payload["action"])
         return None if silent else {"status": wire.SUCCESS}
@@ -93,6 +96,12 @@ class StandIn:
         suffers = self._fault == fault and self._steps >= self._fault_after
         self._struck |= suffers
         return suffers
+
+    def _rebuild(self) -> dict[str, Any] | None:
+        """As the real server after any exception: no reply, an open gripper, and the neutral pose."""
+        self._on_command({"time": time.monotonic(), "key": "rebuild"})
+        self._state = NEUTRAL.copy()
+        return None
 
     def _go_home(self) -> None:
         self._state = np.array(self._parameters["start_state"], float)

@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 import torch
 
+from ctxrl.backends.hub import pinned
 from ctxrl.backends.policies.dit.network import DiffusionTransformer, Shape
 from ctxrl.backends.policies.dit.text import TextEncoder
 from ctxrl.core import flow
@@ -16,7 +17,7 @@ from ctxrl.core.episode import Episode
 from ctxrl.core.errors import UsageError
 from ctxrl.core.features import mlp, state_sizes, state_vectors
 from ctxrl.core.files import write_json
-from ctxrl.core.protocols import Arrays, CloningBatch, View
+from ctxrl.core.protocols import Arrays, CloningBatch, View, is_image
 from ctxrl.core.tensors import fingerprint, load_tensors, restore, save_tensors
 from ctxrl.core.threads import use_threads_for
 from ctxrl.core.vision import Encoder, Encoders, is_proprioception
@@ -26,6 +27,7 @@ STATE_NOISE, PRECISE_STATE_NOISE = 0.1, 0.03
 # In demonstrations the scene alone tells what comes next, so a policy learns to ignore its prompt.
 # Swapping this share of the scene's features between samples makes the words worth reading.
 SCENE_SWAP = 0.2
+UNIT = 1 + 1e-6
 TEXT_GAIN = 10.0  # Brings a unit vector's entries near the scale of the state's.
 
 
@@ -40,6 +42,8 @@ class Interface:
     text_size: int
     image_encoder: str | None = None
     image_size: int = View.image_size
+    # Otherwise the actions that it learned pass ±1, and only the task knows how far they may go.
+    unit_actions: bool = True
 
 
 class DitPolicy:
@@ -65,7 +69,10 @@ class DitPolicy:
         self.instructions: Sequence[str] = []
         self.obs_keys: Sequence[str] = list(interface.state_sizes)
         self._is_scene = torch.cat(
-            [torch.full((size,), not is_proprioception(key)) for key, size in interface.state_sizes.items()]
+            [
+                torch.full((size,), is_image(key) if encoder else not is_proprioception(key))
+                for key, size in interface.state_sizes.items()
+            ]
         )
         self.horizon = shape.horizon
         self.noise_shape: tuple[int, ...] = (shape.horizon, interface.action_size)
@@ -84,20 +91,25 @@ class DitPolicy:
     ) -> Self:
         """Random weights, with the sizes and statistics of `episodes`. With `encoder`, it reads cameras."""
         first, text = episodes[0], TextEncoder(text_encoder, {})
+        text_size = text([first.summary.prompt]).shape[
+            1
+        ]  # This fetches the encoder, which has a commit then.
+        actions = np.concatenate([episode.actions for episode in episodes])
         interface = Interface(
-            state_sizes(first.obs, encoder),
+            state_sizes(first, encoder),
             first.actions.shape[1],
             first.summary.action_convention,
-            text_encoder,
-            text([first.summary.prompt]).shape[1],
+            pinned(text_encoder),
+            text_size,
             encoder.name if encoder else None,
             image_size,
+            unit_actions=bool(np.abs(actions).max() <= UNIT),
         )
         torch.manual_seed(seed)
         policy = cls(shape, interface, text, encoder, device)
         states = [state_vectors(episode.obs, interface.state_sizes, encoder) for episode in episodes]
         policy.network.state_normaliser.fit(np.concatenate(states))
-        policy.network.action_normaliser.fit(np.concatenate([episode.actions for episode in episodes]))
+        policy.network.action_normaliser.fit(actions)
         return policy
 
     @classmethod
@@ -197,7 +209,8 @@ class DitPolicy:
         return flow.Sde(self.shape.denoising_steps, noise_level, (self.horizon, self.interface.action_size))
 
     def _actions(self, scores: torch.Tensor) -> np.ndarray:
-        return self.network.action_normaliser.invert(scores).clamp(-1, 1).cpu().numpy()
+        actions = self.network.action_normaliser.invert(scores)
+        return (actions.clamp(-1, 1) if self.interface.unit_actions else actions).cpu().numpy()
 
     def _on_device(self, arrays: Arrays) -> dict[str, torch.Tensor]:
         return {key: torch.as_tensor(values, device=self._device) for key, values in arrays.items()}

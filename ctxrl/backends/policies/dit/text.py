@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ctxrl.backends.hub import loading
+from ctxrl.backends.hub import TOKENIZER_FILES, load_pretrained
 from ctxrl.core.errors import UsageError
 
 
@@ -36,7 +36,8 @@ class TextEncoder:
 
 @functools.cache
 def _load(model: str) -> tuple[Any, Any]:
-    with loading(f"the text encoder {model!r}") as transformers:
-        return transformers.AutoTokenizer.from_pretrained(model), transformers.AutoModel.from_pretrained(
-            model
-        )
+    def load(transformers: Any, arguments: dict[str, Any]) -> tuple[Any, Any]:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(**arguments)
+        return tokenizer, transformers.AutoModel.from_pretrained(**arguments)
+
+    return load_pretrained("the text encoder", model, TOKENIZER_FILES, load)

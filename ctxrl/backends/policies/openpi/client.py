@@ -124,6 +124,10 @@ class Link:
     def _stop_if_lasting(self, error: Exception) -> None:
         if isinstance(error, InvalidStatus) and error.response.status_code in (401, 403):
             raise UsageError(f"{self.name} refuses the key; set {wire.KEY_VARIABLE} to the server's")
+        if isinstance(error, InvalidStatus) and error.response.status_code in (200, 400, 404, 405):
+            raise UsageError(
+                f"{self.name} answers HTTP {error.response.status_code}, so it is no openpi server"
+            )
         if (
             isinstance(error, ConnectionClosed)
             and error.rcvd

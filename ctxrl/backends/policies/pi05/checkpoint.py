@@ -11,7 +11,7 @@ import torch
 
 from ctxrl.backends.policies.pi05 import weights as naming
 from ctxrl.backends.policies.pi05.files import find_checkpoint
-from ctxrl.backends.policies.pi05.options import Options, canonical, parse
+from ctxrl.backends.policies.pi05.options import Options, at_commits, canonical, parse
 from ctxrl.backends.policies.pi05.recipe import RECIPE_FILE, Recipe, determine
 from ctxrl.backends.policies.pi05.text import FILE_NAMES, Prompter, find_tokenizer
 from ctxrl.backends.policies.specs import validated
@@ -48,7 +48,7 @@ class Checkpoint:
         recipe = recipe or determine(folder, source, naming.model_of(base), options)
         vocabulary = naming.shape_of(base, naming.EMBEDDING)[0]
         prompter = Prompter(find_tokenizer(folder, options.tokenizer), recipe, vocabulary)
-        return cls(source, options, recipe, prompter, base, naming.sampled_digest(base))
+        return cls(*at_commits(source, options), recipe, prompter, base, naming.sampled_digest(base))
 
     @classmethod
     def load(cls, directory: Path) -> Self:
@@ -88,9 +88,10 @@ class Checkpoint:
     def export(self, out: Path) -> dict[str, Any]:
         """Write a whole checkpoint in openpi's layout. Returns the settings that openpi needs to run it."""
         recipe, weights = self.recipe, self.weights
-        if recipe.prompt == "padded_state" or not recipe.mirror:
+        if recipe.prompt == "padded_state" or not recipe.mirror or recipe.wrist_first:
             raise UsageError(
-                "openpi cannot run prompt=padded_state or mirror=false; deploy with 'ctxrl serve'"
+                "openpi cannot run prompt=padded_state, mirror=false or the wrist camera first; "
+                "deploy with 'ctxrl serve'"
             )
         if out.exists() and (out.is_file() or any(out.iterdir())):
             raise UsageError(f"{out} is not empty; choose a new folder for --out")

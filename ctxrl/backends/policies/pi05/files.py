@@ -2,16 +2,21 @@
 
 import os
 import pickle
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
 
+from ctxrl.backends import hub
 from ctxrl.core.errors import UsageError
+from ctxrl.core.files import read_json
 from ctxrl.core.tensors import Tensors
 
 CHECKPOINT_FILES = ("*.json", "*.safetensors", "*.model", "*full_weights.pt", "params/_METADATA")
+SHARD = re.compile(r"-\d+-of-(\d+)")
 RLINF_WEIGHTS = (
     "actor/model_state_dict/full_weights.pt",
     "model_state_dict/full_weights.pt",
@@ -19,14 +24,21 @@ RLINF_WEIGHTS = (
 )
 
 
-def locate(source: str, patterns: Sequence[str], what: str) -> Path:
-    """A path that exists. From a Hub repository, only files that match `patterns` are downloaded."""
+def locate(
+    source: str, patterns: Sequence[str], what: str, is_whole: Callable[[Path], bool] | None = None
+) -> Path:
+    """A path that exists. From a Hub repository, only files that match `patterns` are downloaded.
+
+    The Hub is not asked if its cache `is_whole`, which by default takes one such file.
+    """
     if "://" in source:
         raise UsageError(f"cannot fetch {what} from {source}; download it, and give its path")
     if Path(source).is_absolute():
         if not Path(source).exists():
             raise UsageError(f"cannot read {what}: {source} does not exist")
         return Path(source)
+    if (folder := hub.cached(source)) and (is_whole(folder) if is_whole else hub.holds(folder, patterns)):
+        return folder
     import huggingface_hub
 
     huggingface_hub.logging.set_verbosity_error()
@@ -34,31 +46,63 @@ def locate(source: str, patterns: Sequence[str], what: str) -> Path:
         huggingface_hub.utils.disable_progress_bars()
     repository, _, revision = source.partition("@")
     try:
-        folder = huggingface_hub.snapshot_download(
+        fetched = huggingface_hub.snapshot_download(
             repository, revision=revision or None, allow_patterns=list(patterns)
         )
     except Exception as error:  # The Hub and its HTTP client each have their own types.
         reason = str(error).strip().partition("\n")[0][:200]
         raise UsageError(f"cannot get {what} {source}, as a path or from the Hub: {reason}") from error
-    return Path(str(folder))
+    return Path(str(fetched))
 
 
 def find_checkpoint(source: str) -> tuple[Path, list[Path]]:
     """The checkpoint's folder, and the files of its weights."""
     if source.startswith("gs://"):
         raise _jax_format("DOWNLOADED_FOLDER")
-    path = locate(source, CHECKPOINT_FILES, "the checkpoint")
+    path = locate(source, CHECKPOINT_FILES, "the checkpoint", _is_downloaded)
     if path.is_file():
         return path.parent, [path]
     for folder in (path, path / "pretrained_model"):  # LeRobot's training keeps the model one level down.
-        trained = [folder / name for name in RLINF_WEIGHTS if (folder / name).is_file()]
-        if files := trained[:1] or sorted(folder.glob("model*.safetensors")):
+        if adapter := next(folder.glob("adapter_model.*"), None):
+            raise UsageError(
+                f"{adapter} is an adapter, which ctxrl does not apply; merge it into the weights, "
+                "or name the weights file itself to run without it"
+            )
+        if files := _weights_in(folder):
             return folder, files
     if (path / "params").is_dir() or (path / "_METADATA").exists():
         raise _jax_format(str(path if (path / "params").is_dir() else path.parent))
     if (path / "manifest.json").exists():
         raise UsageError(f"{path} is a ctxrl artifact; name it without pi05:")
     raise UsageError(f"{path} holds no weights: neither model.safetensors nor {RLINF_WEIGHTS[0]}")
+
+
+def _weights_in(folder: Path) -> list[Path]:
+    """One whole set. A stray model_old.safetensors counts only where there is nothing else."""
+    sets: dict[str, list[Path]] = {}
+    for file in sorted(folder.glob("model*.safetensors")):
+        sets.setdefault(SHARD.sub(r"-of-\1", file.name), []).append(file)
+    usual = [files for name, files in sets.items() if re.fullmatch(r"model(-of-\d+)?\.safetensors", name)]
+    usual += [[folder / name] for name in RLINF_WEIGHTS if (folder / name).is_file()]
+    if len(found := usual or list(sets.values())) > 1:
+        first, second = (files[0].relative_to(folder) for files in found[:2])
+        raise UsageError(f"{folder} holds both {first} and {second}; remove one, or name the file to load")
+    return found[0] if found else []
+
+
+def _is_downloaded(folder: Path) -> bool:
+    """Small files come first, so a download that was cut short lacks weights."""
+    files = [*folder.rglob("model*.safetensors"), *folder.rglob(RLINF_WEIGHTS[-1])]
+    return bool(files) and all(
+        int(shard[1]) <= len(files) for file in files if (shard := SHARD.search(file.name))
+    )
+
+
+def read_map(path: Path) -> dict[str, Any]:
+    content = read_json(path) if path.exists() else {}
+    if not isinstance(content, dict):
+        raise UsageError(f"{path} does not hold a JSON object")
+    return content
 
 
 def read_tensors(path: Path) -> Tensors:

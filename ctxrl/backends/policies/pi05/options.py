@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import Field
 
 from ctxrl.backends.envs.widowx.rig import Convention
+from ctxrl.backends.hub import pinned
 from ctxrl.backends.policies.specs import join_spec, split_spec
 from ctxrl.core.errors import UsageError
 from ctxrl.core.settings import Settings
@@ -45,6 +46,12 @@ def parse(spec: str) -> tuple[str, Options]:
         raise UsageError("name a checkpoint, as in pi05:PATH or pi05:HUB_ID")
     paths = {key: _absolute(path) for key in ("tokenizer", "stats") if (path := getattr(options, key))}
     return _absolute(source), options.model_copy(update=paths)
+
+
+def at_commits(source: str, options: Options) -> tuple[str, Options]:
+    """With each Hub name pinned to the commit that the cache holds."""
+    names = {key: pinned(name) for key in ("tokenizer", "stats") if (name := getattr(options, key))}
+    return pinned(source), options.model_copy(update=names)
 
 
 def canonical(source: str, options: Options) -> str:

@@ -142,7 +142,7 @@ class Pi05Policy:
     ) -> Arrays:
         state = self._state(obs)
         arrays = {"state": state, **drawn}
-        outputs = self.engine.sample(camera_frames(obs), self._tokens(prompts, state), arrays, noise_level)
+        outputs = self.engine.sample(self._frames(obs), self._tokens(prompts, state), arrays, noise_level)
         decided = {name: values.cpu().numpy() for name, values in outputs.items()}
         return decided | {
             "actions": self.recipe.actions.restore(decided["actions"][..., :ACTION_SIZE]) + self._origin(obs)
@@ -159,8 +159,11 @@ class Pi05Policy:
         state = self._state(obs)
         token_sets = [self._tokens(prompts, state) for prompts in prompt_sets]
         return self.engine.velocities(
-            camera_frames(obs), token_sets, self.engine.tensor(state), x, time, any_time
+            self._frames(obs), token_sets, self.engine.tensor(state), x, time, any_time
         )
+
+    def _frames(self, obs: Arrays) -> np.ndarray:
+        return camera_frames(obs)[:, ::-1].copy() if self.recipe.wrist_first else camera_frames(obs)
 
     def _state(self, obs: Arrays) -> np.ndarray:
         return self.recipe.state.normalise(state_vector(obs))

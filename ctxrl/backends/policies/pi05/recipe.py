@@ -5,12 +5,12 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ctxrl.backends.policies.openpi.libero import STATE_SIZE
+from ctxrl.backends.policies.pi05 import lerobot
+from ctxrl.backends.policies.pi05.files import read_map
 from ctxrl.backends.policies.pi05.options import Normalisation, Options, PromptFormat
 from ctxrl.backends.policies.pi05.statistics import Scaling, read_scalings
 from ctxrl.backends.policies.specs import validated
 from ctxrl.core.errors import UsageError, unknown
-from ctxrl.core.files import read_json
 from ctxrl.core.settings import Settings
 
 RECIPE_FILE = "ctxrl.json"
@@ -21,14 +21,15 @@ Fields = dict[str, Any]
 _PI05: Fields = {"model": "pi05", "normalisation": "quantile"}
 _PI05_LIBERO = _PI05 | {"prompt": "task", "horizon": 10}
 _PI0_LIBERO: Fields = {"model": "pi0", "normalisation": "mean_std", "prompt": "task", "horizon": 50}
+_LEROBOT = _PI05 | {"normalisation": "mean_std", "horizon": 50, "replan": 10, "resize": "torch"}
 PRESETS: dict[str, Fields] = {
     "pi05_libero": _PI05_LIBERO,
     "pi05_base": _PI05 | {"prompt": "state", "horizon": 50},
     "pi0_libero": _PI0_LIBERO | {"relative": True},
     "rlinf_pi05_libero": _PI05_LIBERO | {"steps": 5},
     "rlinf_pi0_libero": _PI0_LIBERO | {"relative": True, "steps": 4},
-    "lerobot_pi05_libero": _PI05
-    | {"normalisation": "mean_std", "prompt": "state", "horizon": 50, "replan": 10, "resize": "torch"},
+    "lerobot_pi05_libero": _LEROBOT | {"prompt": "state"},
+    "lerobot_pi05_libero_v044": _LEROBOT | {"prompt": "padded_state"},
 }
 # Published checkpoints, by the name of their repository or folder.
 PUBLISHED = {
@@ -38,16 +39,12 @@ PUBLISHED = {
     "rlinf-pi0-libero-spatial-object-goal-sft": "rlinf_pi0_libero",
     "rlinf-pi0-libero-long-sft": "rlinf_pi0_libero",
     "pi05_libero_finetuned": "lerobot_pi05_libero",
-    "pi05_libero_finetuned_v044": "lerobot_pi05_libero",
+    "pi05_libero_finetuned_v044": "lerobot_pi05_libero_v044",
 }
-LEROBOT_MODES = {"QUANTILES": "quantile", "MEAN_STD": "mean_std", "MIN_MAX": "min_max"}
-LEROBOT_NAMES = {
-    "chunk_size": "horizon",
-    "n_action_steps": "replan",
-    "num_inference_steps": "steps",
-    "tokenizer_max_length": "token_limit",
-}
-LEROBOT_UNSUPPORTED = ("use_relative_actions", "use_visual_memory", "use_proprioceptive_memory", "use_peft")
+# LeRobot's conversions of openpi's checkpoints. Their config files hold LeRobot's defaults, and not how they
+# were trained.
+CONVERTED = {"pi05_libero_base": "pi05_libero", "pi05_libero": "pi05_libero"}
+CONVERTED |= {"pi0_libero_base": "pi0_libero", "pi0_libero": "pi0_libero"}
 
 
 class Recipe(Settings):
@@ -58,6 +55,8 @@ class Recipe(Settings):
     replan: int = Field(ge=1)  # How many of the horizon's actions are executed.
     steps: int = Field(default=10, ge=1, le=100)
     mirror: bool = True
+    # Left out when false, so that a policy's identity is what it was without the field.
+    wrist_first: bool = Field(default=False, exclude_if=lambda first: not first)
     resize: Literal["pil", "torch"] = "pil"
     relative: bool = False  # The network predicts the action minus the state, except for the gripper.
     normalisation: Normalisation
@@ -98,22 +97,38 @@ def determine(folder: Path, source: str, model: Model, options: Options) -> Reci
 
 
 def _described(folder: Path, source: str, options: Options) -> Fields:
-    config = _read_map(folder / "config.json")
-    horizon = config.get("action_horizon")  # openpi's converter records nothing else of use.
+    config = read_map(folder / "config.json")
+    if not lerobot.is_lerobot(config):
+        return _by_preset_or_name(folder, source, options, config.get("action_horizon"))
+    lerobot.require_supported(folder, config)
+    cameras = lerobot.cameras(folder, config)
+    fields: Fields = {"wrist_first": len(cameras) == 2 and lerobot.is_wrist(cameras[0])}
+    name = _name(source)
+    if options.preset or (folder / RECIPE_FILE).exists():
+        return fields | _by_preset_or_name(folder, source, options, None)
+    if name in CONVERTED:
+        return fields | PRESETS[CONVERTED[name]]
+    fields |= lerobot.described(folder, config, bool(options.normalisation))
+    # LeRobot's own evaluation overrides the stored replanning, and its files do not tell of the padding.
+    preset = PRESETS[PUBLISHED[name]] if "lerobot" in PUBLISHED.get(name, "") else {}
+    return fields | {key: preset[key] for key in ("replan", "prompt") if key in preset}
+
+
+def _by_preset_or_name(folder: Path, source: str, options: Options, horizon: object) -> Fields:
+    """`horizon` is all of use that openpi's converter records."""
     if options.preset:
         if options.preset not in PRESETS:
             raise unknown("preset", options.preset, PRESETS)
         return _agreeing(options.preset, None if options.horizon else horizon)
     if (folder / RECIPE_FILE).exists():
-        return validated(Recipe, _read_map(folder / RECIPE_FILE), f"bad {folder / RECIPE_FILE}").model_dump()
-    name = Path(source.partition("@")[0]).name.lower().removesuffix("_pytorch")
-    preset = PUBLISHED.get(name, "")
-    if config.get("type") in ("pi05", "pi0"):
-        # LeRobot's own evaluation of its LIBERO checkpoints overrides what they store.
-        return _from_lerobot(folder, config, options) | ({"replan": 10} if "lerobot" in preset else {})
-    if preset:  # RLinf never reads the config beside its weights.
+        return validated(Recipe, read_map(folder / RECIPE_FILE), f"bad {folder / RECIPE_FILE}").model_dump()
+    if preset := PUBLISHED.get(_name(source)):  # RLinf never reads the config beside its weights.
         return _agreeing(preset, None if options.horizon or "rlinf" in preset else horizon)
     return {"horizon": horizon} if isinstance(horizon, int) else {}
+
+
+def _name(source: str) -> str:
+    return Path(source.partition("@")[0]).name.lower().removesuffix("_pytorch")
 
 
 def _agreeing(preset: str, horizon: object) -> Fields:
@@ -124,47 +139,3 @@ def _agreeing(preset: str, horizon: object) -> Fields:
             "choose with horizon="
         )
     return dict(PRESETS[preset])
-
-
-def _from_lerobot(folder: Path, config: Fields, options: Options) -> Fields:
-    if used := [name for name in LEROBOT_UNSUPPORTED if config.get(name)]:
-        raise UsageError(f"{folder / 'config.json'} sets {used[0]}, which is not supported")
-    fields = {
-        ours: config[theirs] for theirs, ours in LEROBOT_NAMES.items() if isinstance(config.get(theirs), int)
-    }
-    fields |= {
-        "model": config["type"],
-        "prompt": "state" if config["type"] == "pi05" else "task",
-        "resize": "torch",
-    }
-    try:
-        modes = config.get("normalization_mapping", {})
-        for step in _read_map(folder / "policy_preprocessor.json").get("steps", []):
-            if step.get("registry_name") == "normalizer_processor":  # This is what LeRobot runs.
-                modes = step.get("config", {}).get("norm_map", modes)
-        if modes.get("STATE") == modes.get("ACTION") and modes.get("ACTION") in LEROBOT_MODES:
-            fields["normalisation"] = LEROBOT_MODES[modes["ACTION"]]
-        elif modes and not options.normalisation:
-            raise UsageError(f"the checkpoint's normalisation {modes} is not supported; set normalisation=")
-        _require_libero_inputs(config.get("input_features") or {})
-    except (AttributeError, TypeError, KeyError) as error:
-        raise UsageError(f"cannot read LeRobot's description in {folder}: {error!r}") from error
-    return fields
-
-
-def _require_libero_inputs(features: Fields) -> None:
-    cameras = [key for key in features if ".images." in key and "empty_camera" not in key]
-    in_order = len(cameras) == 2 and not any(mark in cameras[0] for mark in ("wrist", "image2"))
-    state = features.get("observation.state", {"shape": [STATE_SIZE]})["shape"]
-    if features and not (in_order and state == [STATE_SIZE]):
-        raise UsageError(
-            f"the checkpoint reads {', '.join(cameras)} and a state {state}, not LIBERO's scene camera, "
-            "wrist camera and state [8]; to train it on LIBERO, give preset= and stats=STORE"
-        )
-
-
-def _read_map(path: Path) -> Fields:
-    content = read_json(path) if path.exists() else {}
-    if not isinstance(content, dict):
-        raise UsageError(f"{path} does not hold a JSON object")
-    return content

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ctxrl.backends.policies.openpi.libero import ACTION_SIZE, STATE_SIZE, state_vector
+from ctxrl.backends.policies.pi05 import lerobot
 from ctxrl.backends.policies.pi05.files import locate, read_tensors
 from ctxrl.backends.policies.pi05.options import Normalisation
 from ctxrl.core.errors import UsageError
@@ -79,11 +80,15 @@ def read_scalings(folder: Path, given: str | None, mode: Normalisation, relative
 def _find(path: Path) -> Path:
     if path.is_file():
         return path
+    if named := lerobot.statistics_file(path):
+        if not named.is_file():
+            raise UsageError(f"{path} lacks {named.name}, which its processor names; {ADVICE}")
+        return named
     found = sorted(file for depth in range(5) for file in path.glob("*/" * depth + OPENPI_FILE))
-    found = [file for file in found if "libero" in str(file.relative_to(path)).lower()] or found
-    if len(found) > 1:
-        raise UsageError(f"{path} holds {len(found)} files named {OPENPI_FILE}; choose one with stats=")
-    found = found or sorted(path.glob(LEROBOT_FILE), reverse=True)
+    found += sorted(path.glob(LEROBOT_FILE), reverse=True)[:1]  # Its two processors hold the same ones.
+    if len({file.read_bytes() for file in found}) > 1:
+        first, second = (file.relative_to(path) for file in found[:2])
+        raise UsageError(f"{path} holds statistics in both {first} and {second}; choose a file with stats=")
     if not found:
         raise UsageError(f"{path} holds no normalisation statistics; {ADVICE}")
     return found[0]
