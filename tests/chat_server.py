@@ -7,13 +7,13 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
-def completion(content, finish_reason="stop"):
+def completion(content, finish_reason="stop", read=1000, written=10):
     choice = {
         "index": 0,
         "finish_reason": finish_reason,
         "message": {"role": "assistant", "content": content},
     }
-    return 200, {"choices": [choice], "usage": {"prompt_tokens": 100, "completion_tokens": 10}}
+    return 200, {"choices": [choice], "usage": {"prompt_tokens": read, "completion_tokens": written}}
 
 
 def fault(status, message):

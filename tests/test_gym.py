@@ -123,3 +123,14 @@ def test_an_environment_without_success_stops_the_command_in_one_line():
     assert "reports no success" in refusal(
         "eval", "--task", "gym/Pendulum-v1", "--policy", "random", "--workers", 1
     )
+
+
+def test_an_environment_that_ignores_its_seed_is_noticed():
+    def evaluate(name, out):
+        return ctxrl_json(
+            "eval", "random", "--task", f"gym/toy_gym:toy/{name}", "--episodes", 3, "--out", out
+        )
+
+    assert evaluate("Fixed", "fixed")["single_start"] == ["gym/toy_gym:toy/Fixed-v1"]
+    assert "single_start" not in evaluate("Restless", "a") | evaluate("Restless", "b")
+    assert "may ignore reset(seed=)" in refusal("compare", "a", "b")

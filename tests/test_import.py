@@ -9,7 +9,7 @@ from demo_files import OSC, counting_demo, imported, robomimic_file, write_file
 from scipy.spatial.transform import Rotation
 
 from ctxrl.backends.envs import resolve_tasks
-from ctxrl.cli.wiring import open_stores
+from ctxrl.cli.stores import open_stores
 from ctxrl.core.errors import UsageError
 from ctxrl.datasets.artifact import Artifact
 from ctxrl.datasets.lineage import training_episodes
@@ -209,3 +209,18 @@ def test_import_and_export_join_a_pipeline():
     result = ctxrl_json("store", "export", "-", stdin=store)
     assert (result["episodes"], result["steps"], result["successes"]) == (1, 4, 1)
     assert "exists" in refusal("store", "export", store.strip(), "--out", result["path"])
+
+
+def test_a_libero_file_of_ones_own_task_keeps_its_instruction():
+    problem = {"language_instruction": "stack the cups, gently"}
+    path = write_file(
+        "mine.hdf5", [counting_demo()], bddl_file_name="/gone/v2_final.bddl", problem_info=problem
+    )
+    assert imported(path)[1][0].summary.prompt == "stack the cups, gently"
+
+
+def test_an_observation_that_is_not_finite_is_named():
+    demo = counting_demo(attrs={"success": True})
+    demo["obs/robot0_pos"] = np.array([[0], [1], [np.nan], [3]])
+    with pytest.raises(UsageError, match=r"demo_0.* obs/robot0_pos that are not finite"):
+        imported(robomimic_file("demo.hdf5", [demo]))

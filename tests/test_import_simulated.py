@@ -1,6 +1,7 @@
 """Imports and exports that load stored states into the real simulators."""
 
 from dataclasses import replace
+from xml.etree import ElementTree
 
 import h5py
 import numpy as np
@@ -91,3 +92,12 @@ def test_stored_states_are_rendered_for_an_import_and_between_an_exports_looks()
     path = write_file("demo.hdf5", [raw(lift)], env="Lift", env_info=SETUP)
     _, (rendered,) = imported(path, obs="pixels", image_size=32)
     assert np.abs(rendered.obs["agentview_image"].astype(int) - frames).mean() < 1
+
+
+def test_a_success_on_a_moved_peg_is_not_judged_against_the_usual_one():
+    square, scene = record("robosuite/Square", View())
+    tree = ElementTree.fromstring(scene)
+    tree.find("worldbody/body[@name='peg1']").set("pos", "0.1 -0.2 0.85")
+    demos = [raw(square, model_file=scene), raw(square, 20, model_file=ElementTree.tostring(tree, "unicode"))]
+    _, episodes = imported(write_file("demo.hdf5", demos, env="NutAssemblySquare", env_info=SETUP))
+    assert [episode.summary.outcome for episode in episodes] == ["success", "unknown"]

@@ -9,6 +9,7 @@ from scipy.spatial.transform import Rotation
 
 from ctxrl.backends.envs import make_env, resolve_tasks
 from ctxrl.core.episode import Episode, Plan, Summary
+from ctxrl.core.learners.cloning import Examples
 from ctxrl.core.learners.errands import IN_HAND, TABLE, Errands
 from ctxrl.core.learners.layouts import MovedExamples, can_move
 from ctxrl.core.protocols import Task, View
@@ -109,3 +110,35 @@ def test_one_success_teaches_layouts_that_it_was_not_played_on():
         cloned = ctxrl_json("finetune", "one", "--policy", "base", "--steps", 0, option)
         successes.append(ctxrl_json("eval", cloned["path"], "--episodes", 10)["successes"])
     assert successes[0] >= successes[1] + 3
+
+
+def test_a_thing_that_begins_on_another_is_moved_with_it():
+    task = replace(TASK, start_supports=((BOWL, DRAWER),))
+    examples = MovedExamples([made_up()], POLICY, [task], ())
+    things = slots(examples.batch(np.zeros(4000, int), np.random.default_rng(0)).obs)
+    assert things[:, DRAWER, 0].std() == pytest.approx(0.0144, rel=0.05)
+    assert (things[:, BOWL, 0] - things[:, DRAWER, 0]).std() == pytest.approx(0.0036, rel=0.05)
+
+
+def test_liberos_supports_are_those_that_its_things_rest_on():
+    (task,) = resolve_tasks(["libero_spatial/3"])  # One bowl is on the cookie box, and one on the cabinet.
+    with contextlib.closing(make_env(task, View())) as env:
+        places = slots(env.reset(0, 0))[:, :3]
+    stacked = [(thing, support) for thing, support in task.start_supports if support != TABLE]
+    assert len(stacked) == 2
+    for thing, support in stacked:
+        assert np.linalg.norm(places[thing, :2] - places[support, :2]) < 0.06
+        assert places[thing, 2] > places[support, 2]
+
+
+def test_a_thing_that_was_only_bumped_is_no_errand():
+    episode = made_up()
+    slots(episode.obs)[5:, PLATE, 1] = 0.07
+    assert Errands.of(episode, [(BOWL, PLATE)]).goal[:30].tolist() == [BOWL] * 12 + [PLATE] * 18
+
+
+def test_a_task_with_few_successes_gets_its_share_of_a_batch():
+    rare = made_up()
+    rare.summary = replace(rare.summary, task="made/rare", original_prompt="rare")
+    batch = Examples([*[made_up()] * 9, rare], POLICY, "original").sample(4000, np.random.default_rng(0))
+    assert batch.prompts.count("rare") == pytest.approx(2000, rel=0.05)

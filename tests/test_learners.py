@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from commands import ctxrl, ctxrl_json, read_episodes, refusal
+from demo_files import episodes_of
 from episodes import make_episode
 
 from ctxrl.backends.envs import resolve_tasks
@@ -14,6 +15,7 @@ from ctxrl.backends.workers.local import LocalWorkers
 from ctxrl.core.features import Situation
 from ctxrl.core.finetuning import Finetuning, Inheritance
 from ctxrl.core.learners.choice import LEARNERS, choose_learner
+from ctxrl.core.learners.protocol import Start
 from ctxrl.core.learners.replay import Replay
 from ctxrl.core.learners.sac import Actor, QLearning, Sac, Transitions
 from ctxrl.core.learners.steering import SteeredPolicy, Steering
@@ -190,3 +192,21 @@ def test_a_missing_ability_is_named_before_any_rollout(tmp_path):
     assert "demonstrations" in refusal(*toy, "rlpd")
     assert "--reward svm" in refusal(*toy, "best-of-n", "--policy", "toy:0", "--reward", "outcome")
     assert not (tmp_path / "run").exists()
+
+
+def test_steering_starts_afresh_when_cloning_changes_what_its_noise_does(toy_base):
+    played = ctxrl_json("collect", "--policy", toy_base, "--episodes", 5)["path"]
+    episodes, base = episodes_of(played), load_policy(str(toy_base), [], "cpu")
+    tasks, settings = resolve_tasks(["toy/plain"]), FinetuneSettings(updates_per_decision=0.2)
+    learner = LEARNERS["dsrl"](Start(base, Reward(), episodes, tasks, {}, View(), None, settings, CPU))
+    untrained = learner.policy(exploring=False).identity.partition("+")[2]
+
+    def updates():
+        for episode in episodes:
+            learner.remember(episode, own=False)
+        return learner.learn(torch.Generator()).get("sac_updates")
+
+    assert updates() and not learner.policy(exploring=False).identity.endswith(untrained)
+    base.trainable_parameters()[0].detach().add_(1)
+    learner.base_changed()
+    assert not updates() and learner.policy(exploring=False).identity.endswith(untrained)

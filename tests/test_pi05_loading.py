@@ -12,7 +12,7 @@ import safetensors.torch
 import tiny_pi05 as tiny
 import torch
 
-from ctxrl.backends.policies import canonical_spec, load_policy
+from ctxrl.backends.policies import canonical_spec, load_policy, load_saved
 from ctxrl.core.errors import UsageError
 
 STATISTICS = "assets/physical-intelligence/libero/norm_stats.json"
@@ -70,6 +70,7 @@ def test_a_pickle_with_code_is_not_run(folder):
         def __reduce__(self):
             return os.mkdir, (str(folder / "ran"),)
 
+    (folder / "model.safetensors").unlink()
     torch.save({"weight": Payload()}, folder / "full_weights.pt")
     refused("not unpickled", folder)
     assert not (folder / "ran").exists()
@@ -167,3 +168,94 @@ def test_a_recorded_spec_works_from_any_directory(folder, monkeypatch):
     assert canonical_spec(spec) == spec
     assert load_policy(spec, [], "cpu").replan == 2
     assert [canonical_spec(same) for same in ("pi05:org/name", "random")] == ["pi05:org/name", "random"]
+
+
+def test_a_stray_file_of_weights_is_passed_over_and_two_whole_sets_are_refused(folder):
+    identity, weights = load(folder).identity, tiny.openpi_weights()
+    other = {name: tensor + 1 for name, tensor in weights.items()}
+    safetensors.torch.save_file(other, folder / "model_old.safetensors")
+    assert load(folder).identity == identity
+    safetensors.torch.save_file(other, folder / "model-00001-of-00001.safetensors")
+    refused("both model-00001-of-00001.safetensors and model.safetensors", folder)
+
+
+def test_an_adapter_is_not_ignored(folder):
+    safetensors.torch.save_file({"lora_A": torch.ones(2)}, folder / "adapter_model.safetensors")
+    refused("adapter_model.safetensors is an adapter", folder)
+
+
+def test_statistics_are_the_processors_own_or_else_must_be_chosen(folder):
+    doubled = {
+        group: {name: 2 * values for name, values in found.items()}
+        for group, found in tiny.STATISTICS.items()
+    }
+    mine = tiny.write(folder.parent / "mine", "lerobot")
+    recipe = load(mine).recipe
+    for checkpoint in (mine, folder):
+        tiny.write_json(checkpoint / "assets/other/norm_stats.json", {"norm_stats": doubled})
+    assert load(mine).recipe == recipe
+    refused("statistics in both .* choose a file with stats=", folder)
+
+
+def test_a_preset_does_not_skip_the_guards(tmp_path):
+    config = tiny.write(tmp_path / "mine", "lerobot") / "config.json"
+    tiny.write_json(config, json.loads(config.read_text()) | {"use_relative_actions": True})
+    refused("sets use_relative_actions", config.parent, "preset=lerobot_pi05_libero")
+
+
+def test_a_processor_step_that_is_not_followed_is_named(tmp_path):
+    processor = tiny.write(tmp_path / "mine", "lerobot") / "policy_preprocessor.json"
+    steps = json.loads(processor.read_text())["steps"]
+    tiny.write_json(processor, {"steps": [*steps, {"registry_name": "image_crop_resize_processor"}]})
+    refused("has the step image_crop_resize_processor", processor.parent)
+
+
+def test_cameras_that_the_processor_crosses_are_crossed(tmp_path):
+    processor = tiny.write(tmp_path / "mine", "lerobot") / "policy_preprocessor.json"
+    obs = tiny.observations(1)
+    scene, wrist = "agentview_image", "robot0_eye_in_hand_image"
+    crossed = obs | {scene: obs[wrist], wrist: obs[scene]}
+
+    def actions(seen):
+        return load(processor.parent).act(seen, ["go"], tiny.rngs(1))["actions"]
+
+    straight, expected = actions(obs), actions(crossed)
+    first, second = (f"observation.images.{name}" for name in ("image", "image2"))
+    step = {
+        "registry_name": "rename_observations_processor",
+        "config": {"rename_map": {first: second, second: first}},
+    }
+    tiny.write_json(processor, {"steps": [step, *json.loads(processor.read_text())["steps"]]})
+    assert np.array_equal(actions(obs), expected) and not np.allclose(straight, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "expected"),
+    [
+        ("pi05_libero_base", "pi05", ("task", 10, False)),
+        ("pi0_libero", "pi0", ("task", 50, True)),
+        ("pi05_libero_finetuned_v044", "pi05", ("padded_state", 50, False)),
+    ],
+)
+def test_lerobots_published_checkpoints_run_as_they_were_trained(tmp_path, name, family, expected):
+    recipe = load(tiny.write(tmp_path / name, "lerobot", family)).recipe
+    assert (recipe.prompt, recipe.horizon, recipe.relative) == expected
+
+
+def test_a_hub_name_is_recorded_with_its_commit_and_loads_at_that_commit(folder):
+    repository = folder.parent / "hub/models--org--pi05_libero"
+    (repository / "refs").mkdir(parents=True)
+
+    def publish(commit):
+        shutil.copytree(folder, repository / "snapshots" / commit)
+        (repository / "refs/main").write_text(commit)
+
+    publish("a" * 40)
+    first = load("org/pi05_libero")
+    first.save(folder.parent / "saved")
+    assert canonical_spec("pi05:org/pi05_libero") == f"pi05:org/pi05_libero@{'a' * 40}"
+    moved_on = {name: tensor + 1 for name, tensor in tiny.openpi_weights().items()}
+    safetensors.torch.save_file(moved_on, folder / "model.safetensors")
+    publish("b" * 40)
+    assert load("org/pi05_libero").identity != first.identity
+    assert load_saved(folder.parent / "saved", "cpu").identity == first.identity

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from commands import ctxrl_json, read_episodes, refusal
+from commands import ctxrl, ctxrl_json, read_episodes, refusal
 
 from ctxrl.backends.policies import load_policy
 from ctxrl.backends.vision import ImageEncoder
 from ctxrl.cli import train_disc
 from ctxrl.core.settings import VisionSettings
 from ctxrl.core.tensors import load_tensors
+from ctxrl.core.vision import is_proprioception
 
 PIXELS = ("--task", "toy/plain", "--obs", "pixels", "--image-size", 32)
 TINY = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[1], layer_type="basic")
@@ -92,3 +93,20 @@ def test_auto_clones_again_whether_or_not_its_base_reads_the_learners_frames(tmp
     ctxrl_json("pretrain", "shown", *encoder, *blind, "--updates", 100, "--out", "base")
     quick = ("--steps", 1, "--clone-updates", 2, "--updates-per-decision", 0.1)
     assert ctxrl_json("finetune", "base", *PIXELS, *encoder, *quick)["cloned_episodes"] >= 5
+
+
+def test_what_the_robot_senses_is_declared_and_nothing_is_dropped_in_silence(tmp_path):
+    ctxrl_json("collect", *PIXELS, "--policy", "toy:0", "--episodes", 2, "--out", "shown")
+    pretrain = (
+        "pretrain",
+        "shown",
+        "--image-encoder",
+        save_encoder(tmp_path / "encoder", TINY),
+        "--updates",
+        1,
+    )
+    assert "and not position; --proprioception" in ctxrl(*pretrain).stderr
+    declared = ctxrl_json(*pretrain, "--proprioception", "position")["path"]
+    assert load_policy(declared, [], "cpu").obs_keys == ["position", "top_image"]
+    assert "the nearest is 'position'" in refusal(*pretrain, "--proprioception", "positon")
+    assert is_proprioception("agent_pos")

@@ -89,7 +89,7 @@ def test_a_search_survives_every_kind_of_bad_reply(monkeypatch):
     assert [(trial["prompt"], trial["summary"]) for trial in result["pool"]] == [
         ("shut the lid", "It drifts[2J off.")
     ]
-    assert result["vlm"] == {"calls": 11, "input_tokens": 1100, "output_tokens": 110}
+    assert result["vlm"] == {"calls": 11, "input_tokens": 11000, "output_tokens": 110}
     assert requests[0]["authorization"] == f"Bearer {KEY}"
     assert_key_is_nowhere(done)
 
@@ -123,7 +123,9 @@ def test_summaries_overlap_the_next_rollouts(monkeypatch):
     [
         (completion(None, "length"), 1, "--vlm-tokens"),
         (completion("no JSON here"), 1, "no usable reply in 4 tries"),
-        (fault(429, "quota"), 75, "429"),
+        (fault(429, "slow down"), 75, "429"),
+        ((429, {"error": {"message": "no credit", "code": "insufficient_quota"}}), 2, "no credit"),
+        (fault(400, "This model's maximum context length is 512 tokens."), 2, "lower --vlm-tokens"),
         (fault(401, f"Incorrect API key: {KEY}"), 2, "401"),
         ((200, ["not", "a", "completion"]), 1, "not a chat completion"),
     ],
@@ -192,3 +194,38 @@ def test_whatever_a_model_writes_proposals_are_single_printable_new_lines(chatte
     assert all(
         prompt.isprintable() and prompt == prompt.strip() and prompt[0] not in "#[" for prompt in cleaned
     )
+
+
+@pytest.mark.parametrize(
+    "objection",
+    [fault(500, "this model only supports one image"), completion(SUMMARY, read=2048)],
+    ids=["as a server fault", "by cutting the prompt"],
+)
+def test_frames_are_tiled_however_a_server_objects_to_them(monkeypatch, objection):
+    with serving(
+        lambda asked: objection if len(images(asked)) > 1 else obliging(asked), monkeypatch
+    ) as requests:
+        result = ctxrl_json(*SEARCH, "--rounds", 1)
+    assert result["pool"][0]["summary"] == "It drifts off."
+    assert [len(images(request)) for request in requests if images(request)][-1] == 1
+
+
+def test_the_reply_is_shortened_to_fit_a_small_context(monkeypatch):
+    def answer(request):
+        if request["max_completion_tokens"] > 1500:
+            return fault(400, "This model's maximum context length is 8192 tokens.")
+        return obliging(request)
+
+    with serving(answer, monkeypatch) as requests:
+        assert ctxrl_json(*SEARCH, "--rounds", 1)["pool"]
+    assert requests[-1]["max_completion_tokens"] == 1024
+
+
+def test_a_server_that_ignores_the_limit_on_its_reply_gets_it_under_the_older_name(monkeypatch):
+    def answer(request):
+        content = obliging(request)[1]["choices"][0]["message"]["content"]
+        return completion(content, written=min(request.get("max_tokens", 900), 900))
+
+    with serving(answer, monkeypatch) as requests:
+        done = ctxrl(*SEARCH, "--rounds", 1, "--vlm-tokens", 300)
+    assert "wrote past --vlm-tokens" in done.stderr and requests[-1]["max_tokens"] == 300

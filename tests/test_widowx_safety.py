@@ -24,6 +24,7 @@ from ctxrl.backends.envs.widowx.guard import Guard
 from ctxrl.backends.envs.widowx.rig import Limits
 from ctxrl.backends.envs.widowx.stand_in import StandIn
 from ctxrl.backends.policies.uniform import RandomPolicy
+from ctxrl.cli import finetune
 from ctxrl.core.errors import BusyError, CtxrlError, UsageError
 from ctxrl.core.protocols import View
 
@@ -263,3 +264,32 @@ def test_messages_are_in_the_server_s_dialect():
     sent = lz4.frame.decompress(wire.pack({"payload": {"action": np.arange(7.0)}}))
     assert b"core" not in sent and max(opcode.proto for opcode, _, _ in pickletools.genops(sent)) == 4
     assert pickle.loads(sent)["payload"]["action"].shape == (7,)
+
+
+def test_with_no_settings_the_gripper_stays_above_the_table(monkeypatch):
+    acting(monkeypatch, lambda: [0, 0, -1, 0, 0, 0, -1])
+    with stand_in() as server:
+        on_arm(server, episodes=1, arm=rig_file(max_steps=10))
+    assert steps(server)[:, 2].sum() == pytest.approx(-0.15)  # From the start's height down to 0.
+
+
+@pytest.mark.parametrize("fault", ["overload", "silent-camera"])
+def test_a_server_that_rebuilds_the_robot_is_noticed_and_gets_no_further_step(fault):
+    with stand_in(fault=fault, fault_after=2) as server, pytest.raises(CtxrlError, match="stand clear"):
+        on_arm(server, episodes=2, arm=rig_file(timing="[timing]\nreply = 1\nstale = 10"))
+    assert keys(server).index("rebuild") == len(keys(server)) - 1
+    assert [outcome for _, outcome, _ in outcomes()] == ["aborted"]
+
+
+def test_finetuning_an_arm_keeps_to_its_budget():
+    with stand_in() as server:
+        on_arm(server, finetune, steps=12, algo="residual", arm=rig_file(max_steps=12))
+    assert len(steps(server)) == 12
+
+
+def test_a_residual_leaves_an_action_past_1_alone_if_the_arm_allows_it(monkeypatch):
+    acting(monkeypatch, lambda: [0, 2.5, 0, 0, 0, 0, -1])
+    arm = rig_file("[actions]\nmetres = 0.01")
+    with stand_in() as server:
+        on_arm(server, finetune, steps=8, algo="residual", opening_episodes=1, round_episodes=1, arm=arm)
+    np.testing.assert_allclose(steps(server)[:, 1], [0.025] * 8, atol=0.003)

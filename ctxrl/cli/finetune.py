@@ -97,6 +97,7 @@ def _finetune(
     from ctxrl.core.finetuning import Finetuning
     from ctxrl.core.learners.choice import LEARNER_DEFAULTS, check_abilities
     from ctxrl.core.per_prompt import PerPromptPolicy, SavedPolicy, trainable_part
+    from ctxrl.core.transfer import clone_updates
     from ctxrl.datasets.artifact import produce
     from ctxrl.datasets.checkpoints import CHECKPOINTS, numbered
     from ctxrl.datasets.curves import CurveLog
@@ -108,7 +109,8 @@ def _finetune(
     keep_frames = _plan_frames(setup, options)
 
     # What has no effect must not stop a run from resuming.
-    settings = {name: value for name, value in setup.settings.items() if name not in options.unused()}
+    resolved = setup.settings | {"clone_updates": clone_updates(options, setup.tasks)}
+    settings = {name: value for name, value in resolved.items() if name not in options.unused()}
     settings |= {"pool": inherited.pools, "learner_defaults": LEARNER_DEFAULTS}
     settings |= {"image_encoder": encoder.name} if encoder else {}
     parents = setup.parents | {"store": stores, "discriminator": discriminators}
@@ -144,6 +146,8 @@ def _finetune(
         shutil.rmtree(folder / BASE_COPY)
     if options.steps:
         _report(result)
+    else:
+        log.warning("with --steps 0 nothing was played, so evaluate the result before you rely on it")
     return result
 
 

@@ -91,7 +91,7 @@ def _typer_type(field: pydantic.fields.FieldInfo) -> Any:
         show_default=False,
         autocompletion=(lambda: choices) if choices else None,
     )
-    return Annotated[(list[bool] if kind is bool else list[str]) | None, option]
+    return Annotated[(bool if kind is bool else list[str]) | None, option]
 
 
 def parse(options: type[Settings], flags: dict[str, Any], config: Path | None, command: str) -> Settings:

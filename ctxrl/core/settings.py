@@ -170,7 +170,9 @@ class LearningSettings(Settings):
         gt=0,
         le=1,
     )
-    clone_updates: Count = setting(400, "Gradient steps of each cloning.")
+    clone_updates: Count | None = setting(
+        None, "Gradient steps of each cloning. By default 400 for each task, up to 1,600."
+    )
     reclone: bool = setting(True, "Let auto clone again as its successes grow.")
     move_layouts: bool = setting(
         True, "Let auto clone each success on many layouts, if the state tells them."

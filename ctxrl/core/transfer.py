@@ -24,6 +24,7 @@ SHARES_OF_SUCCESSES = 3  # For each share of rehearsal.
 # Moved to other layouts, one success is worth many, and each further one adds less.
 GROWTH, GROWTH_IF_MOVED = (1.5, 5), (3, 1)
 LAYOUTS_READ = 30  # Of the run's own episodes, for each task.
+UPDATES_PER_TASK, MOST_UPDATES = 400, 1600
 UNCLONED = -1
 MOST_SUCCESSES = 200  # Of the run's own, for each task. From there on only RL changes the policy.
 
@@ -42,6 +43,10 @@ class Inheritance:
         """Successes are, unless the user has struck their prompt from the pool."""
         wanted = [summary.original_prompt, *self.pools.get(summary.task, [summary.prompt])]
         return summary.success and summary.prompt in wanted
+
+
+def clone_updates(settings: LearningSettings, tasks: Sequence[Task]) -> int:
+    return settings.clone_updates or min(UPDATES_PER_TASK * len(tasks), MOST_UPDATES)
 
 
 def _reads(policy: CloneablePolicy) -> tuple[set[str], object]:
@@ -100,7 +105,7 @@ class Transfer:
         sources = [self._examples(successes, through, played)] * SHARES_OF_SUCCESSES
         sources += [Examples(rehearsal, through, "both")] if rehearsal else []
         path = self._snapshot(self.generation)
-        clone(through, sources, self.settings.clone_updates, self.seed, path, precise=True)
+        clone(through, sources, clone_updates(self.settings, self.tasks), self.seed, path, precise=True)
 
     def rewind(self, generation: int) -> None:
         """Give the policy the weights that it had after that cloning."""

@@ -15,7 +15,8 @@ GOAL = np.array([1.0, 0.0])
 
 
 def resolve(spec):
-    return [Task(spec, "close the box", "toy", 40, 50, 2, "toy velocity", ("box",), (("box", "lid"),))]
+    instruction = "lift the box" if spec == "toy/lifted" else "close the box"
+    return [Task(spec, instruction, "toy", 40, 50, 2, "toy velocity", ("box",), (("box", "lid"),))]
 
 
 def make(task, view):
@@ -23,14 +24,17 @@ def make(task, view):
 
 
 class ToyEnv:
-    """`raises`, `dies` and `hangs` fail on official start 1; with `-once`, only until $TOY_MARK exists."""
+    """`raises`, `dies` and `hangs` fail on official start 1; with `-once`, only until $TOY_MARK exists.
+
+    `flaky` raises on a fifth of all layouts.
+    """
 
     def __init__(self, kind, view):
         self.kind, self.view = kind, view
-        self.goal = -GOAL if kind == "away" else GOAL
+        self.goal = -GOAL if kind in ("away", "lifted") else GOAL
 
     def reset(self, seed, official_start):
-        self.faulty = official_start == 1
+        self.faulty = seed % 5 == 0 if self.kind == "flaky" else official_start == 1
         self.init_state = np.random.default_rng(seed if official_start is None else official_start).normal(
             0, 0.1, 2
         )
@@ -40,7 +44,7 @@ class ToyEnv:
     def step(self, action, look):
         if self.kind == "slow":
             time.sleep(0.005)
-        if self.faulty and self.kind == "raises":
+        if self.faulty and self.kind in ("raises", "flaky"):
             raise RuntimeError("the toy broke")
         if self.faulty and self.kind.startswith(("dies", "hangs")) and self._fails_now():
             if self.kind.startswith("hangs"):

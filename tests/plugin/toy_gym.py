@@ -49,6 +49,23 @@ class Walk(gymnasium.Env):
         return PICTURE if self.render_mode == "rgb_array" else None
 
 
+class Unseeded(Walk):
+    """Like Metaworld's, its layouts owe nothing to reset(seed=)."""
+
+    def __init__(self, spread):
+        super().__init__()
+        self._spread = spread
+
+    def reset(self, seed=None, options=None):
+        super().reset()
+        self._position[:] = self._spread * np.random.default_rng().random()
+        return self._observe(), {}
+
+
+gymnasium.register("toy/Restless-v1", lambda: Unseeded(0.1), max_episode_steps=LIMIT)
+gymnasium.register("toy/Fixed-v1", lambda: Unseeded(0), max_episode_steps=LIMIT)
+
+
 def _register(name, limit=LIMIT, **options):
     gymnasium.register(f"toy/{name}-v1", lambda **given: Walk(**options, **given), max_episode_steps=limit)
 

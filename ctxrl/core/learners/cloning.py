@@ -28,7 +28,10 @@ Labels = Literal["prompts", "captions", "both", "original"]
 
 
 class Examples:
-    """Each observation of some episodes, with the actions that followed it and the words for them."""
+    """Each observation of some episodes, with the actions that followed it and the words for them.
+
+    Under their "original" instructions tasks get equal shares, or the easy ones would crowd out the rest.
+    """
 
     def __init__(self, episodes: Sequence[Episode], policy: CloneablePolicy, labels: Labels = "both") -> None:
         for episode in episodes:
@@ -49,9 +52,18 @@ class Examples:
         )
         words = [_words(episode, step, labels) for episode in episodes for step in episode.obs_steps]
         self.labels = np.array(words, object)  # [rows, 2], of which a sample takes either.
+        names = [episode.summary.task if labels == "original" else "" for episode in episodes]
+        groups = np.repeat(
+            np.unique(names, return_inverse=True)[1], [len(each.obs_steps) for each in episodes]
+        )
+        self._grouped_rows, self._group_sizes = np.argsort(groups, kind="stable"), np.bincount(groups)
 
     def sample(self, size: int, rng: np.random.Generator) -> CloningBatch:
-        return self.batch(rng.integers(len(self.actions), size=size), rng)
+        sizes = self._group_sizes
+        groups = rng.integers(len(sizes), size=size)
+        return self.batch(
+            self._grouped_rows[(sizes.cumsum() - sizes)[groups] + rng.integers(sizes[groups])], rng
+        )
 
     def batch(self, rows: np.ndarray, rng: np.random.Generator) -> CloningBatch:
         prompts = self.labels[rows, rng.integers(2, size=len(rows))].tolist()

@@ -37,11 +37,13 @@ class Errands:
         worked = np.abs(things[..., JOINTS] - things[0, :, JOINTS]).sum(axis=2)
         rides_on, working = np.tile(np.arange(SLOTS), (rows, 1)), np.zeros(rows, bool)
         touches = []  # Pairs of a row and a goal.
+        goals = dict(goal_supports)
         for thing in range(SLOTS):
-            if from_start[-1, thing] > CARRIED:
+            bumped = goals and thing not in goals and np.ptp(positions[:, thing, 2]) < LIFTED
+            if from_start[-1, thing] > CARRIED and not bumped:
                 up = int(np.argmax(from_start[:, thing] > LIFTED))
                 down = _let_go(from_end[:, thing] < AT_REST, steps)
-                support = dict(goal_supports).get(thing, _support(things, thing))
+                support = goals.get(thing, _support(things, thing))
                 rides_on[up:down, thing], rides_on[down:, thing] = IN_HAND, support
                 touches += [(up, thing), (down, support)]
             elif worked[-1, thing] > WORKED:
@@ -49,10 +51,10 @@ class Errands:
                 begun, done = int(np.argmax(share > BEGUN)), _let_go(share > DONE, steps)
                 working[begun:done] = True
                 touches += [(begun, thing), (done, thing)]
-        when, goals = np.array(sorted(touches) or [(rows, TABLE)]).T
+        when, targets = np.array(sorted(touches) or [(rows, TABLE)]).T
         coming = np.searchsorted(when, np.arange(rows), "right").clip(max=len(when) - 1)
         arrival = np.append(steps, episode.summary.steps)[when[coming]]
-        return cls(goals[coming], np.maximum(arrival - steps, 0), rides_on, working, int(when[0]))
+        return cls(targets[coming], np.maximum(arrival - steps, 0), rides_on, working, int(when[0]))
 
 
 def _let_go(at_rest: np.ndarray, steps: np.ndarray) -> int:

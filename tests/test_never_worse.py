@@ -1,0 +1,115 @@
+"""`finetune` plays the base first, and hands on only what its episodes show to be better."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from commands import assert_same_episodes, ctxrl_json, read_episodes
+
+from ctxrl.backends.envs import resolve_tasks
+from ctxrl.core.episode import Plan, Summary
+from ctxrl.core.evidence import Evidence, belief
+from ctxrl.datasets.store import Store
+
+PLAIN, LIFTED = resolve_tasks(["toy/plain", "toy/lifted"])
+QUICK = ("--updates-per-decision", 0.1, "--clone-updates", 100)
+
+
+def played(task, successes, failures):
+    plan = Plan(task, 0, 0, task.instruction)
+    return [Summary.of(plan, "", outcome, 9) for outcome in ["success"] * successes + ["failure"] * failures]
+
+
+def relabel(folder, which):
+    store = Store(Path(folder))
+    for summary in store.summaries()[which]:
+        outcome = "failure" if summary.success else "success"
+        store.add(replace(store.read(summary), summary=replace(summary, outcome=outcome)))
+
+
+def rate(policy, *options):
+    return ctxrl_json("eval", policy, *options)["success_rate"]
+
+
+@pytest.fixture(scope="module")
+def skilled(tmp_path_factory):
+    """A policy that does both tasks, and comes without its demonstrations."""
+    folder = tmp_path_factory.mktemp("skilled")
+    tasks = ("--task", PLAIN.name, "--task", LIFTED.name)
+    ctxrl_json("collect", *tasks, "--policy", "toy:0", "--episodes", 15, "--out", folder / "store")
+    ctxrl_json("pretrain", folder / "store", "--updates", 300, "--out", folder / "base")
+    shutil.rmtree(folder / "store")
+    return folder / "base"
+
+
+def test_a_belief_is_the_beta_posterior():
+    # Beta(4, 2) has mean 2/3 and variance 8/252.
+    found = belief(played(PLAIN, 3, 1))
+    assert (found.mean, found.variance) == pytest.approx((2 / 3, 8 / 252))
+
+
+def test_a_task_that_fell_keeps_the_base_though_the_whole_gained():
+    evidence = Evidence([PLAIN, LIFTED])
+    evidence.add_base(played(PLAIN, 0, 15) + played(LIFTED, 14, 1))
+    evidence.add_tuned(played(PLAIN, 15, 0) + played(LIFTED, 8, 7), newly_cloned=True)
+    assert evidence.improved() == [PLAIN]
+
+
+def test_a_policy_that_collapsed_gives_way_to_its_best_earlier_self():
+    evidence = Evidence([PLAIN])
+    assert evidence.add_tuned(played(PLAIN, 27, 3), newly_cloned=True)
+    evidence.add_tuned(played(PLAIN, 26, 4), newly_cloned=False)
+    assert not evidence.has_declined()
+    assert not evidence.add_tuned(played(PLAIN, 3, 7), newly_cloned=True) and evidence.has_declined()
+
+
+def test_one_wrong_label_does_not_ruin_a_good_policy(skilled):
+    wrong = ("--task", PLAIN.name, "--policy", "toy:3", "--episodes", 1, "--out", "wrong")
+    ctxrl_json("collect", *wrong)
+    relabel("wrong", slice(1))
+    assert rate(ctxrl_json("finetune", "wrong", "--policy", skilled, "--steps", 0, *QUICK)["path"]) < 0.2
+    result = ctxrl_json("finetune", "wrong", "--policy", skilled, "--steps", 1000, *QUICK)
+    assert result["curve"][0]["base_tasks"] == [PLAIN.name] and result["change"]["before"]["successes"] >= 3
+    assert rate(result["path"]) >= rate(skilled, "--task", PLAIN.name) - 0.04 > 0.9
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_with_a_fifth_of_the_labels_wrong_it_ends_no_worse(toy_base, seed):
+    ctxrl_json("collect", "--policy", toy_base, "--episodes", 30, "--seed", seed, "--out", "store")
+    relabel("store", slice(None, None, 5))
+    result = ctxrl_json("finetune", "store", "--steps", 1500, "--seed", seed, *QUICK)
+    assert rate(result["path"]) >= rate(toy_base)
+
+
+def test_other_prompts_get_the_very_same_episodes_as_before(toy_base):
+    tuned = ctxrl_json("finetune", toy_base, "--steps", 1500, *QUICK)
+    change = tuned["change"]["per_task"][PLAIN.name]
+    assert change["handed_on"] == "finetuned" and change["ci95"][0] < change["difference"] < change["ci95"][1]
+    actions = []
+    for policy in (toy_base, tuned["path"]):
+        run = ctxrl_json("eval", policy, "--task", LIFTED.name, "--episodes", 3)
+        actions.append([episode["actions"] for episode in read_episodes(run["path"])])
+    assert_same_episodes(*actions)
+
+
+def test_a_second_finetuning_builds_on_the_first_ones_episodes_and_meets_new_layouts(toy_base):
+    first = ctxrl_json("finetune", toy_base, "--steps", 400, *QUICK)
+    second = ctxrl_json("finetune", first["path"], "--steps", 400, *QUICK)
+    assert second["reused_env_steps"] == first["env_steps"]
+    assert second["cloned_episodes"] >= sum(point["successes"] for point in first["curve"])
+    stores = (toy_base.parent / "store", first["path"])
+    demonstrated, finetuned = ({episode["seed"] for episode in read_episodes(store)} for store in stores)
+    assert not demonstrated & finetuned
+
+
+@pytest.mark.parametrize("budget", [1, 41, 130])
+def test_the_budget_is_passed_by_less_than_one_episode(budget):
+    result = ctxrl_json("finetune", "--task", PLAIN.name, "--policy", "toy:5", "--steps", budget)
+    assert budget <= result["env_steps"] < budget + PLAIN.max_steps
+
+
+def test_a_run_with_a_crashed_episode_can_finish():
+    command = ("finetune", "--task", "toy/flaky", "--policy", "toy:0", "--steps", 300, "--out", "run")
+    first = ctxrl_json(*command)
+    assert first["errors"] and ctxrl_json(*command) == first
