@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from ctxrl.backends.envs.panda.libraries import import_quietly
+import ctxrl
 
 NAMES = {"robosuite/Lift": "Lift", "robosuite/Can": "PickPlaceCan", "robosuite/Square": "NutAssemblySquare"}
 
 
 def make(task_name, image_size=None):
-    robosuite = import_quietly("robosuite")
-    from ctxrl.backends.envs.panda.physics import correct_contacts, correct_on_compiling
+    ctxrl.correct_libero()
+    import robosuite
 
-    env = robosuite.make(
+    return robosuite.make(
         NAMES[task_name],
         robots="Panda",
         controller_configs=robosuite.load_controller_config(default_controller="OSC_POSE"),
@@ -21,8 +21,6 @@ def make(task_name, image_size=None):
         camera_heights=image_size,
         camera_widths=image_size,
     )
-    correct_on_compiling(env, correct_contacts)
-    return env
 
 
 def replay(task_name, seed, actions, image_size=None):

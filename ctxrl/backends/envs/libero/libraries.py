@@ -20,9 +20,13 @@ def import_simulator() -> ModuleType:
 def correct_stock_libero() -> None:
     import_simulator()
     from libero.libero.envs.bddl_base_domain import BDDLBaseDomain
+    from robosuite.environments.base import REGISTERED_ENVS
 
     from ctxrl.backends.envs.libero.env import LiberoStage
-    from ctxrl.backends.envs.panda.physics import correct_on_compiling, install_collider
+    from ctxrl.backends.envs.panda.physics import correct_contacts, correct_on_compiling, install_collider
+    from ctxrl.backends.envs.robosuite.backend import TASKS
 
     install_collider()  # Now, so that a refusal comes from this call.
     correct_on_compiling(BDDLBaseDomain, LiberoStage.correct)
+    for name, *_ in TASKS.values():
+        correct_on_compiling(REGISTERED_ENVS[name], correct_contacts)
