@@ -6,8 +6,8 @@ from ctxrl.backends.envs import resolve_tasks
 from ctxrl.core.episode import Episode, Plan, Summary
 
 
-def make_episode(positions, actions=None, success=True, task="toy/plain", prompt="close the box"):
-    plan = Plan(resolve_tasks([task])[0], 0, 0, prompt)
+def make_episode(positions, actions=None, success=True, task="toy/plain", prompt="close the box", index=0):
+    plan = Plan(resolve_tasks([task])[0], index, 0, prompt)
     positions = np.asarray(positions, float)
     return Episode(
         Summary.of(plan, "test", "success" if success else "failure", len(positions)),

@@ -79,7 +79,7 @@ def test_help_imports_nothing_heavy():
 
 def test_flags_override_a_file_as_windows_saves_it():
     settings = (
-        'task = "toy/plain"\r\npolicy = "toy:0"\r\nepisodes = 3\r\nprompt = "café"\r\nimage-size = 32\r\n'
+        'task = "toy/plain"\r\npolicy = "toy:0"\r\nepisodes = 3\r\nprompt = "café"\r\nworker-timeout = 99\r\n'
     )
     Path("run.toml").write_bytes(settings.encode("utf-8-sig"))
     episodes = read_episodes(ctxrl_json("collect", "--config", "run.toml", "--episodes", 2)["path"])

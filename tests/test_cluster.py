@@ -79,7 +79,10 @@ def test_two_ranks_give_the_update_of_one(toy_base):
         tensors = load_tensors(Path(path))[0]
         return torch.cat([tensors[name].flatten() for name in sorted(tensors) if name.endswith(ending)])
 
-    base, one, two = (flat(f"{run}/policy/model.safetensors") for run in (toy_base, "one", "two"))
+    base, one, two = (
+        flat(f"{at}/model.safetensors")
+        for at in (toy_base / "policy", "one/policy/tuned", "two/policy/tuned")
+    )
     assert 0 < (two - one).norm() < 1e-3 * (one - base).norm()  # Not 0: the sums are taken in another order.
     # Adam's steps hide a gradient's scale, but its moments do not.
     one, two = (flat(f"{run}/learner.safetensors", "/exp_avg") for run in ("one", "two"))

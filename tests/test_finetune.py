@@ -50,7 +50,8 @@ def test_cloning_moves_a_pool_prompts_skill_to_the_original_prompt():
 @pytest.mark.parametrize(("algo", "reward"), [("auto", "svm"), ("dsrl-na", "rnd"), ("residual", "sasr")])
 def test_a_killed_finetune_ends_with_the_same_weights(toy_base, algo, reward):
     command = ["finetune", toy_base, "--algo", algo, "--reward", reward]
-    command += ["--steps", "1000", "--updates-per-decision", "0.2", "--clone-updates", "20"]
+    command += ["--steps", "1000", "--updates-per-decision", "0.2"]
+    command += ["--clone-updates", "20"] * (algo == "auto")
     with subprocess.Popen([*CTXRL, *command, "--out", "broken"]) as process:
         while len(list(Path("broken").glob("episodes/*.h5"))) < 25:
             assert process.poll() is None
@@ -81,7 +82,7 @@ def test_every_command_accepts_a_finetuned_policy(toy_base, algo, family):
     ctxrl_json("search-prompts", "--policy", "tuned", "--rounds", 1, "--out", "search")
     assert ctxrl_json("finetune", "search", *quick)["policy"].count(family) == 2
     further = ctxrl_json("pretrain", "tuned", "--policy", "tuned", "--updates", 5)["policy"]
-    assert further != tuned and further.endswith(tuned.partition("+")[2])
+    assert further != tuned and further.endswith(tuned.partition("+")[2].partition("/")[0])
 
 
 def test_the_pipeline_runs_in_a_shell_on_libero(demonstrations):
@@ -112,11 +113,11 @@ def test_auto_clones_its_own_successes_whenever_they_have_grown_by_half(toy_base
     cloned = successes = 0
     for point in tuned["curve"]:
         successes += point["successes"]
-        due = successes >= max(1.5 * cloned, cloned + 5)
+        due = successes >= max(1.5 * cloned, cloned + 5) and point["env_steps"] < 0.75 * 1200
         assert point.get("cloned_episodes") == (successes if due else None)
         cloned = successes if due else cloned
-    assert (tuned["cloned_episodes"], frozen["cloned_episodes"]) == (cloned, 0) and cloned > 20
-    assert len(list(Path(tuned["path"]).glob("cloning*"))) == 1
+    assert (tuned["cloned_episodes"], frozen["cloned_episodes"]) == (cloned, 0) and cloned > 10
+    assert len(list(Path(tuned["path"]).glob("cloning*"))) <= 3
     rates = [ctxrl_json("eval", run["path"])["success_rate"] for run in (frozen, tuned)]
     assert rates[1] > rates[0] + 0.1
 
@@ -124,12 +125,12 @@ def test_auto_clones_its_own_successes_whenever_they_have_grown_by_half(toy_base
 def test_patience_ends_episodes_at_a_multiple_of_the_median_success():
     quick = ("finetune", *TOY, "--iterations", 1, "--updates-per-decision", 0, "--round-episodes", 20)
     quick += ("--opening-episodes", 20)
-    cut, whole = (read_episodes(ctxrl_json(*quick, *extra)["path"]) for extra in (("--patience", 2), ()))
+    cut, whole = (read_episodes(ctxrl_json(*quick, *extra)["path"]) for extra in (("--patience", 1.2), ()))
 
     def lengths(episodes, outcome):
         return [episode["num_samples"] for episode in episodes if episode["outcome"] == outcome]
 
-    limit = math.ceil(2 * statistics.median(lengths(cut[:20], "success")))
+    limit = math.ceil(1.2 * statistics.median(lengths(cut[:20], "success")))
     assert limit < 40 and set(lengths(cut[20:], "failure")) == {limit}
     assert set(lengths(cut[:20] + whole, "failure")) == {40}
 

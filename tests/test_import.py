@@ -190,7 +190,7 @@ def test_a_bad_file_is_refused_by_its_cause_and_nothing_is_written(write, messag
 
 
 def test_learning_from_a_file_imports_it_once_and_the_same_from_any_directory(monkeypatch):
-    demos = [counting_demo(attrs={"success": number % 2}) for number in range(4)]
+    demos = [counting_demo(4 + number, attrs={"success": number % 2}) for number in range(4)]
     path = str(Path(robomimic_file("a.hdf5", demos)).absolute())
     (first,), (again,) = open_stores([path]), open_stores([path])
     assert first.path == again.path and len(training_episodes([first], successes_only=True)) == 2

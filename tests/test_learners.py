@@ -177,7 +177,20 @@ def test_rlpd_learns_from_demonstrations_alone():
 
 
 def test_a_residual_saved_without_its_shape_encoder_or_view_still_loads(tmp_path):
-    tuned = ctxrl_json("finetune", "--task", "toy/plain", "--policy", "toy:0.3", "--steps", 1, "--out", "old")
+    tuned = ctxrl_json(
+        "finetune",
+        "--task",
+        "toy/plain",
+        "--policy",
+        "toy:0.3",
+        "--algo",
+        "residual",
+        "--no-keep-skills",
+        "--steps",
+        1,
+        "--out",
+        "old",
+    )
     path = tmp_path / "old/policy/residual.safetensors"
     tensors, notes = load_tensors(path)
     del notes["width"], notes["depth"], notes["situation"]["encoder"]

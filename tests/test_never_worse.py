@@ -82,12 +82,15 @@ def test_with_a_fifth_of_the_labels_wrong_it_ends_no_worse(toy_base, seed):
     assert rate(result["path"]) >= rate(toy_base)
 
 
-def test_other_prompts_get_the_very_same_episodes_as_before(toy_base):
-    tuned = ctxrl_json("finetune", toy_base, "--steps", 1500, *QUICK)
+def test_other_prompts_get_the_very_same_episodes_as_before():
+    base = "toy:0.25"
+    tuned = ctxrl_json(
+        "finetune", "--task", PLAIN.name, "--policy", base, "--steps", 1500, "--residual-scale", 1
+    )
     change = tuned["change"]["per_task"][PLAIN.name]
     assert change["handed_on"] == "finetuned" and change["ci95"][0] < change["difference"] < change["ci95"][1]
     actions = []
-    for policy in (toy_base, tuned["path"]):
+    for policy in (base, tuned["path"]):
         run = ctxrl_json("eval", policy, "--task", LIFTED.name, "--episodes", 3)
         actions.append([episode["actions"] for episode in read_episodes(run["path"])])
     assert_same_episodes(*actions)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import tiny_pi05 as tiny
-from commands import MICROWAVE, MUG_TASK, ctxrl_json, refusal
+from commands import MICROWAVE, MUG_TASK, ctxrl_json, read_episodes, refusal
 from serving import ctxrl_serve, stock_server
 
 from ctxrl.backends.policies import load_policy
@@ -65,14 +65,18 @@ def test_every_stage_runs_on_a_checkpoint_that_brings_no_training_data(runs):
     budget = ("--steps", 500, "--round-episodes", 1, "--clone-updates", 2, "--updates-per-decision", 0.5)
     tuned = ctxrl_json("finetune", runs / "disc", *budget, *QUICK, "--out", runs / "tuned")
     assert tuned["cloned_episodes"] > 0
-    assert tuned["policy"].startswith("pi05-")
+    assert tuned["policy"] == read_episodes(runs / "search")[0]["policy"]  # It never succeeded.
+    tuned = ctxrl_json(
+        "finetune", runs / "disc", "--algo", "dsrl", "--steps", 1, *QUICK, "--out", runs / "steered"
+    )
+    assert "+steering-" in tuned["policy"]
 
     evaluation = ("--task", MUG_TASK, "--episodes", 1, *QUICK)
-    local = ctxrl_json("eval", runs / "tuned", *evaluation, "--out", runs / "local")
+    local = ctxrl_json("eval", runs / "steered", *evaluation, "--out", runs / "local")
     assert (local["episodes"], local["errors"]) == (1, 0)
-    assert "use 'ctxrl serve'" in refusal("export", runs / "tuned", "--out", runs / "never")
+    assert "use 'ctxrl serve'" in refusal("export", runs / "steered", "--out", runs / "never")
     with ctxrl_serve(
-        runs / "tuned"
+        runs / "steered"
     ) as url:  # A steered policy needs the scene's state, beyond openpi's keys.
         served = ctxrl_json("eval", url, *evaluation, "--out", runs / "served")
     assert (served["episodes"], served["errors"]) == (1, 0)
@@ -102,7 +106,7 @@ def test_ppo_with_a_prompt_pool_trains_the_expert(runs, tmp_path):
     ctxrl_json(
         "finetune", *policy, *recipe, "--steps", 221, "--round-episodes", 1, *QUICK, "--out", tmp_path / "ppo"
     )
-    changed = safetensors.torch.load_file(tmp_path / "ppo/policy/changed.safetensors")
+    changed = safetensors.torch.load_file(tmp_path / "ppo/policy/tuned/changed.safetensors")
     assert not any(name.startswith("model.vlm.") for name in changed)
     assert (
         changed["action_out_proj.weight"] - tiny.openpi_weights()["action_out_proj.weight"]

@@ -173,7 +173,8 @@ def test_a_saved_policy_refuses_another_base(folder, tmp_path):
 
 @pytest.mark.parametrize(("layout", "family"), [("lerobot", "pi05"), ("openpi", "pi0")])
 def test_an_export_is_in_openpi_s_layout_and_acts_alike(tmp_path, layout, family):
-    policy, out = load(tiny.write(tmp_path / f"{family}_libero", layout, family)), tmp_path / "exported"
+    name = "mine" if layout == "lerobot" else f"{family}_libero"
+    policy, out = load(tiny.write(tmp_path / name, layout, family)), tmp_path / "exported"
     train(policy, 2)
     policy.save(tmp_path / "saved")
     settings = Checkpoint.load(tmp_path / "saved").export(out)

@@ -55,7 +55,7 @@ def test_the_policy_critics_and_discriminator_all_learn_from_frames(tmp_path):
     quick = ("--algo", "dsrl-na", "--steps", 1, "--updates-per-decision", 0.1)
     ctxrl_json("finetune", "disc", "--policy", "base", *quick, "--out", "tuned")
 
-    for path in ("disc/discriminator.safetensors", "tuned/policy/steering.safetensors"):
+    for path in ("disc/discriminator.safetensors", "tuned/policy/tuned/steering.safetensors"):
         situation = load_tensors(tmp_path / path)[1]["situation"]
         assert (list(situation["sizes"]), situation["encoder"]) == (["robot_clock", "top_image"], encoder[1])
     assert load_policy("tuned", [], "cpu").obs_keys == ["robot_clock", "top_image"]
@@ -89,9 +89,16 @@ def test_train_disc_holds_one_episodes_frames_at_a_time(tmp_path):
 def test_auto_clones_again_whether_or_not_its_base_reads_the_learners_frames(tmp_path, sees):
     encoder = ("--image-encoder", save_encoder(tmp_path / "encoder", TINY))
     ctxrl_json("collect", *PIXELS, "--policy", "toy:0", "--out", "shown")
-    blind = () if sees else ("--image-encoder", "none")
-    ctxrl_json("pretrain", "shown", *encoder, *blind, "--updates", 100, "--out", "base")
-    quick = ("--steps", 1, "--clone-updates", 2, "--updates-per-decision", 0.1)
+    ctxrl_json(
+        "pretrain",
+        "shown",
+        *(encoder if sees else ("--image-encoder", "none")),
+        "--updates",
+        100,
+        "--out",
+        "base",
+    )
+    quick = ("--steps", 250, "--clone-updates", 2, "--updates-per-decision", 0.1)
     assert ctxrl_json("finetune", "base", *PIXELS, *encoder, *quick)["cloned_episodes"] >= 5
 
 

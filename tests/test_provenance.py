@@ -75,5 +75,5 @@ def test_frames_that_were_not_kept_are_drawn_again():
 def test_a_run_whose_frames_cannot_fit_says_so_before_it_starts():
     command = ("collect", "--task", MICROWAVE, "--policy", "random", "--obs", "pixels", "--out", "run")
     assert "give --no-keep-frames" in refusal(*command, "--image-size", 1024, "--episodes", 1_000_000)
-    assert "lower --workers" in refusal(*command, "--workers", 1000)
+    assert "lower --workers" in refusal(*command, "--workers", 512)
     assert not Path("run").exists()

@@ -42,6 +42,6 @@ def test_an_svm_recipe_trains(name, toy_base):
     parse(collect.Options, {}, recipe, "collect")
     parse(pretrain.Options, {}, recipe, "pretrain")
     start = toy_base.parent / "store" if name == "robomimic" else toy_base
-    quick = ("--steps", 1, "--updates-per-decision", 0.02)
+    quick = ("--steps", 300, "--updates-per-decision", 0.02)
     result = ctxrl_json("finetune", start, "--config", recipe, *quick)
     assert result["discriminator_updates"] and result["curve"][0]["sac_updates"]

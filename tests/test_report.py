@@ -82,5 +82,6 @@ def test_an_unfinished_run_without_a_simulator_still_gets_its_page():
 def test_a_report_replaces_only_a_report():
     artifact = make_artifact("store")
     assert page_of(artifact, out="page.html") == page_of(artifact, out="page.html")
+    Path("mine.html").write_text("<p>Notes</p>")
     with pytest.raises(UsageError, match="not a ctxrl report"):
-        page_of(artifact, out="store/manifest.json")
+        page_of(artifact, out="mine.html")

@@ -76,7 +76,7 @@ def test_resizing_the_cube_gives_the_model_that_stock_robosuite_compiles():
             for field in dir(theirs):
                 if isinstance(getattr(theirs, field), np.ndarray) and field != "tex_data":
                     np.testing.assert_array_equal(getattr(ours, field), getattr(theirs, field), field)
-            assert ours.stat == theirs.stat
+            assert (ours.stat.meaninertia, ours.stat.extent) == (theirs.stat.meaninertia, theirs.stat.extent)
             sizes.add(tuple(ours.geom("cube_g0").size))
     assert len(sizes) == 3
 

@@ -42,7 +42,7 @@ def test_an_episode_does_not_depend_on_its_neighbours():
 def test_each_official_start_is_used_once_whatever_the_policy_and_reuse_is_announced():
     for policy, out in (("toy:0", "quick"), ("toy:5", "never")):
         done = ctxrl(*toy("eval", "--episodes", 51, "--workers", 3, "--out", out, policy=policy))
-        assert "reuse" in done.stderr
+        assert "only 50 official start states" in done.stderr
         assert [episode["official_start"] for episode in read_episodes(out)] == [*range(50), 0]
 
 
@@ -58,7 +58,10 @@ def test_observations_precede_their_actions_inside_chunks_too():
 def test_a_crashed_episode_is_an_error_and_not_a_failure(task, reason):
     done = ctxrl(*toy("eval", "--episodes", 4, "--out", "run", "--json", task=task, policy="toy:0"))
     assert done.returncode == 1 and reason in done.stderr and "Traceback" not in done.stderr
-    assert '"success_rate": 1.0' in done.stdout and '"episodes": 3, "errors": 1' in done.stdout
+    assert (
+        '"success_rate": 1.0' in done.stdout
+        and '"episodes": 3, "start_states": 3, "errors": 1' in done.stdout
+    )
     assert [episode["outcome"] for episode in read_episodes("run")] == [
         "success",
         "error",

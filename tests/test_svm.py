@@ -65,7 +65,7 @@ def test_only_a_discriminator_that_sees_the_time_learns_that_failures_run_longer
 
 def test_a_discriminator_that_only_tells_the_time_is_reported(caplog):
     clock = np.arange(40.0)[:, None].repeat(2, axis=1)
-    episodes = [make_episode(clock[:10]), make_episode(clock, success=False)] * 4
+    episodes = [make_episode(clock[: 10 if n % 2 else 40], success=n % 2, index=n) for n in range(8)]
     train_discriminator(episodes, None, DiscriminatorSettings(updates=50), 0)
     assert "the time alone predicts as well" in caplog.text
 
@@ -103,7 +103,10 @@ def test_auc_worked_out_on_paper():
 def test_the_score_is_on_whole_episodes_that_were_never_seen():
     rng = np.random.default_rng(0)
     # Each episode has its own spot and an arbitrary label: only memorising could tell them apart.
-    episodes = [make_episode([rng.normal(size=30)] * 5, success=number % 2 == 0) for number in range(200)]
+    episodes = [
+        make_episode([rng.normal(size=30)] * 5, success=number % 2 == 0, index=number)
+        for number in range(200)
+    ]
     training, heldout = split(episodes, 0.25, rng)
     assert len(heldout) == 50 and not {*map(id, training)} & {*map(id, heldout)}
     *_, results = train_discriminator(episodes, None, DiscriminatorSettings(updates=200), 0)

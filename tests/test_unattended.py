@@ -2,6 +2,7 @@ import functools
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -17,6 +18,7 @@ from faults import alive, assert_resumes, descendants, stop_after, wait_until
 from huggingface_hub.constants import HF_HOME
 
 from ctxrl.core import cpus
+from ctxrl.datasets.artifact import Artifact
 
 TOY = ("--task", "toy/plain", "--policy", "toy:0.25", "--workers", 1)
 FINETUNE = ("finetune", *TOY, "--updates-per-decision", 0.02, "--round-episodes", 4)
@@ -110,7 +112,9 @@ def test_an_overlapping_run_exits_75_and_a_killed_one_frees_the_folder_even_with
     with forked.started(command, prepare=prepare) as (first, _):
         wait_until(lambda: faults.stored("run"))
         os.kill(first.pid, signal.SIGSTOP)
-        second = forked.run([*command, "--policy", "toy:never-loaded"], prepare=prepare)
+        second = forked.run(
+            [re.sub("^toy:.*", "toy:never-loaded", str(word)) for word in command], prepare=prepare
+        )
     first.join()
     assert (second.returncode, second.stdout) == (75, "") and "another run" in second.stderr
     assert forked.run(command, prepare=prepare).returncode == 0
@@ -221,7 +225,8 @@ def test_eval_follows_a_runs_checkpoints():
     assert "with seed 0, not 1" in refusal(*follow, "--seed", 1)
     shutil.rmtree("run/checkpoints")
     assert "holds no checkpoints" in refusal(*follow)
-    forked.run([*tune, 9000], prepare=functools.partial(faults.limit_file_size, 5000))
+    with forked.started([*tune, 10**6]):
+        wait_until(lambda: Artifact.open("run").manifest.results is None)
     shutil.rmtree("run/checkpoints", ignore_errors=True)
     assert "no checkpoint yet" in refusal(*follow, status=75)
 

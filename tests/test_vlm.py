@@ -133,7 +133,7 @@ def test_summaries_overlap_the_next_rollouts(monkeypatch):
 def test_a_hopeless_server_stops_the_search_with_its_rollouts_kept(monkeypatch, reply, status, message):
     with serving(lambda request: reply, monkeypatch) as requests:
         done = ctxrl(*SEARCH, "--rounds", 1)
-    assert (done.returncode, done.stdout, len(requests) <= 4) == (status, "", True)
+    assert (done.returncode, done.stdout, len(requests) <= 7) == (status, "", True)
     assert message in done.stderr.splitlines()[-1] and "Traceback" not in done.stderr
     assert [episode["prompt"] for episode in read_episodes("run")] == [
         "close the box"

@@ -184,7 +184,7 @@ def test_the_manual_s_script_runs_unattended_and_then_has_nothing_left_to_do(mon
                 app(arguments + ["--updates", "3"] * (arguments[0] == "train-disc"), standalone_mode=False)
             assert len(steps(server)) == 12 * (2 + 1 + 2 + 11 + 1)
     assert Artifact.open("runs/finetuned").manifest.results["learner"] == "dsrl"
-    assert "decisions/steering" in read_episodes("runs/after")[0]
+    assert "+steering-" in read_episodes("runs/after")[0]["policy"]
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,8 @@ def load_pretrained[Loaded](
     try:
         if (snapshot := cached(name)) and holds(snapshot, needs):
             try:
-                return load(transformers, arguments | {"local_files_only": True})
+                # By its folder: even with local_files_only, the Hub's client asks the network something.
+                return load(transformers, {"pretrained_model_name_or_path": str(snapshot)})
             except OSError:  # Its download was cut short.
                 pass
         return load(transformers, arguments)

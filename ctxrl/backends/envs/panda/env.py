@@ -10,7 +10,7 @@ import numpy as np
 
 from ctxrl.backends.envs.panda.blind import without_looks
 from ctxrl.backends.envs.panda.camera import Renderer
-from ctxrl.backends.envs.panda.physics import correct_on_compiling
+from ctxrl.backends.envs.panda.physics import correct_on_compiling, install_collider
 from ctxrl.backends.envs.panda.stock import Stage, StockStepper
 from ctxrl.core.protocols import Arrays, Task, View
 
@@ -40,6 +40,7 @@ class PandaEnv(ABC):
     def __init__(self, task: Task, view: View) -> None:
         mujoco.set_mju_user_warning(log.debug)  # The default writes MUJOCO_LOG.TXT wherever we run.
         self.task, self._view = task, view
+        install_collider()  # First, since its check compiles a scene, and MuJoCo saves only the latest.
         with without_looks() if view.obs == "state" else contextlib.nullcontext():
             stage = self._build()
         self.world = stage.world

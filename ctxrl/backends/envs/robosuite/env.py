@@ -29,6 +29,8 @@ class LiftStage(Stage):
         model.body_mass[body], model.body_inertia[body] = alone.body_mass[1], alone.body_inertia[1]
         model.bvh_aabb[model.body_bvhadr[body]] = alone.bvh_aabb[alone.body_bvhadr[1]]
         mujoco.mj_setConst(model, self.world.sim.data._data)
+        # It scales the solver's tolerance, and only the compiler would bring it up to date.
+        model.stat.meaninertia = model.dof_M0.cumsum()[-1] / model.nv
 
 
 class RobosuiteEnv(PandaEnv):
