@@ -108,12 +108,12 @@ def test_the_time_limit_and_the_success_target_end_things_early():
 
 
 def test_auto_clones_its_own_successes_whenever_they_have_grown_by_half(toy_base):
-    quick = ("finetune", toy_base, "--steps", 1200, "--updates-per-decision", 0, "--clone-updates", 60)
+    quick = ("finetune", toy_base, "--steps", 4000, "--updates-per-decision", 0, "--clone-updates", 60)
     tuned, frozen = ctxrl_json(*quick), ctxrl_json(*quick, "--no-reclone")
     cloned = successes = 0
     for point in tuned["curve"]:
         successes += point["successes"]
-        due = successes >= max(1.5 * cloned, cloned + 5) and point["env_steps"] < 0.75 * 1200
+        due = successes >= max(1.5 * cloned, cloned + 5) and point["env_steps"] < 0.75 * 4000
         assert point.get("cloned_episodes") == (successes if due else None)
         cloned = successes if due else cloned
     assert (tuned["cloned_episodes"], frozen["cloned_episodes"]) == (cloned, 0) and cloned > 10

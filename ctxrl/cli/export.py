@@ -30,10 +30,9 @@ def run(options: Options) -> dict[str, Any]:
     from ctxrl.core.files import read_json
 
     artifact = policy_artifact(spec)
-    saved = artifact and artifact.path / SAVED_IN
+    saved, prompts = artifact and artifact.path / SAVED_IN, None
     if saved and (description := read_json(saved / "policy.json"))["family"] == per_prompt.FAMILY:
-        log.info("openpi will use these weights for every prompt, not only %s", description["prompts"])
-        saved /= per_prompt.TUNED
+        saved, prompts = saved / per_prompt.TUNED, description["prompts"]
     if spec.startswith(PI0_FAMILY):
         checkpoint = Checkpoint.open(spec)
     elif saved and read_json(saved / "policy.json")["family"] == "pi05":
@@ -43,5 +42,7 @@ def run(options: Options) -> dict[str, Any]:
             f"{spec} is not Pi0.5's or Pi0's weights alone, so openpi cannot run it; use 'ctxrl serve'"
         )
     settings = checkpoint.export(out)
+    if prompts:
+        log.info("openpi will use these weights for every prompt, not only %s", prompts)
     log.info("run it in openpi with %s", ", ".join(f"{name}={value}" for name, value in settings.items()))
     return {"path": str(out), "openpi": settings}
