@@ -5,9 +5,9 @@ from pathlib import Path
 
 from common import ROOT, ctxrl, save, watched
 
-from ctxrl.cli.demo import PRETRAINING
-from ctxrl.cli.pages.charts import drawn
-from ctxrl.cli.pages.demo import demo_curve
+from ctxrl.pipeline.demo import PRETRAINING
+from ctxrl.reports.charts import drawn
+from ctxrl.reports.demo import demo_curve
 
 OTHER_EPISODES = 20
 

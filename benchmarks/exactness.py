@@ -9,8 +9,8 @@ import sys
 import numpy as np
 from common import ROOT, save
 
-from ctxrl.backends.envs import make_env, resolve_tasks
-from ctxrl.backends.envs.libero import catalog
+from ctxrl.backends.sims.libero import catalog
+from ctxrl.backends.tasks import make_env, resolve_tasks
 from ctxrl.core.protocols import View
 
 sys.path.append(str(ROOT / "tests"))
@@ -38,7 +38,7 @@ def is_exact(task, seed, size):
             camera._enabled, camera._sampled = True, clock._sampled
             camera._time_since_last_sample = clock._time_since_last_sample
         theirs, _, their_success, _ = stock.step(action)
-        ours, our_success = fast.step(action, look=step == STEPS)
+        ours, our_success = fast.step(action, observe=step == STEPS)
         same &= np.array_equal(stock.get_sim_state(), fast.state()) and our_success == their_success
     same &= all(np.array_equal(ours[camera.name], theirs[camera.name][::-1]) for camera in cameras)
     fast.close()

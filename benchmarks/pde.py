@@ -9,7 +9,7 @@ from pathlib import Path
 
 from common import ctxrl, save
 
-from ctxrl.core.prompts.search import pool
+from ctxrl.core.methods.pde.search import pool
 from ctxrl.core.protocols import Trial
 
 # Each target, and the other tasks of its scene whose captions its base policy learns.

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from common import ROOT, save
 
-LAST_COMMIT_ON_3_3_7 = "da5d6ff"
+LAST_COMMIT_ON_3_3_7, SCRIPT_COMMIT = "da5d6ff", "afb77c4"
 REFERENCE_PYTHON = ["uv", "run", "--no-project", "--python", "3.12", "--with"]
 TIPPED_DEGREES, OFF_ITS_SUPPORT_MM = 10, 10
 
@@ -48,7 +48,13 @@ def summarise(folder, kind):
 if __name__ == "__main__":
     folder, script = Path(sys.argv[1]).resolve(), ROOT / "benchmarks" / "physics_runs.py"
     old = f"ctxrl[libero] @ git+{ROOT.as_uri()}@{LAST_COMMIT_ON_3_3_7}"
-    subprocess.run([*REFERENCE_PYTHON, old, "python", script, folder, "reference"], check=True, cwd="/")
+    # That script as it was written for that release's modules.
+    old_script = subprocess.check_output(
+        ["git", "-C", ROOT, "show", f"{SCRIPT_COMMIT}:benchmarks/{script.name}"]
+    )
+    subprocess.run(
+        [*REFERENCE_PYTHON, old, "python", "-", folder, "reference"], input=old_script, check=True, cwd="/"
+    )
     results = {}
     for kind in ("corrected", "uncorrected"):
         subprocess.run([sys.executable, script, folder, kind], check=True)

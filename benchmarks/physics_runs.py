@@ -1,4 +1,4 @@
-"""The simulation that physics.py compares. It also runs on MuJoCo 3.3.7, under the ctxrl of that time.
+"""The simulation that physics.py compares.
 
 python benchmarks/physics_runs.py FOLDER reference|corrected|uncorrected
 """
@@ -10,13 +10,13 @@ from unittest import mock
 
 import numpy as np
 
-from ctxrl.backends.envs import make_env, resolve_tasks
-from ctxrl.backends.envs.libero import catalog
-from ctxrl.backends.envs.libero.libraries import import_simulator
-from ctxrl.backends.envs.libero.scripted import Scripted, refusal
+from ctxrl.backends.sims.libero import catalog
+from ctxrl.backends.sims.libero.libraries import import_simulator
+from ctxrl.backends.sims.libero.scripted import Scripted, refusal
+from ctxrl.backends.tasks import make_env, resolve_tasks
 from ctxrl.core.episode import Plan
-from ctxrl.core.jobs import Play
 from ctxrl.core.protocols import View
+from ctxrl.core.rollout.jobs import Play
 
 STANDARD_SUITES = ("libero_spatial", "libero_object", "libero_goal", "libero_10")
 SCRIPTED_EPISODES = 10
@@ -52,7 +52,7 @@ def replay_successes(env, recorded):
     for plan in plans(env.task):
         if (key := f"actions_{plan.index}") in recorded:
             env.reset(plan.seed, plan.official_start)
-            replayed.append(any(env.step(action, look=False)[1] for action in recorded[key]))
+            replayed.append(any(env.step(action, observe=False)[1] for action in recorded[key]))
     return {"replayed": np.array(replayed, bool)}
 
 
@@ -73,5 +73,5 @@ def simulate(folder, kind):
 if __name__ == "__main__":
     import_simulator()
     if sys.argv[2] == "uncorrected":
-        mock.patch("ctxrl.backends.envs.panda.stock.correct_contacts").start()
+        mock.patch("ctxrl.backends.sims.panda.stock.correct_contacts").start()
     simulate(Path(sys.argv[1]), sys.argv[2])

@@ -28,13 +28,13 @@ from pi05_models import (
 
 from ctxrl.backends import gpus
 from ctxrl.backends.devices import choose_device
-from ctxrl.backends.envs import resolve_tasks
-from ctxrl.backends.policies.openpi.libero import camera_frames, fit
+from ctxrl.backends.openpi_keys import camera_frames, fit
+from ctxrl.backends.tasks import resolve_tasks
 from ctxrl.backends.workers.local import LocalWorkers
-from ctxrl.core import flow
 from ctxrl.core.evaluation import plan_episodes
 from ctxrl.core.files import write_json
-from ctxrl.core.rollout import WorkerRollouts
+from ctxrl.core.nets import flow
+from ctxrl.core.rollout.engine import WorkerRollouts
 from ctxrl.datasets.store import Store
 
 PARTS = ("plain", "actions", "updates", "evaluation")

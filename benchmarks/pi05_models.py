@@ -13,8 +13,8 @@ from ctxrl.backends.policies.pi05.policy import Pi05Policy
 from ctxrl.backends.policies.pi05.recipe import PRESETS, Recipe
 from ctxrl.backends.policies.pi05.statistics import Scaling
 from ctxrl.backends.policies.pi05.text import Prompter, Tokens
+from ctxrl.core.nets.tensors import Tensors
 from ctxrl.core.protocols import Arrays
-from ctxrl.core.tensors import Tensors
 
 HORIZON, PATCHES, TEXT_SLOTS = 10, 256, 200
 PROMPTS = (

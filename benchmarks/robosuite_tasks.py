@@ -12,10 +12,10 @@ from contextlib import closing
 import numpy as np
 from common import ROOT, save
 
-from ctxrl.backends.envs import demonstrator, make_env, resolve_tasks
+from ctxrl.backends.tasks import demonstrator, make_env, resolve_tasks
 from ctxrl.core.episode import Plan
-from ctxrl.core.jobs import DEMONSTRATOR_FRAME_STRIDE, Play
 from ctxrl.core.protocols import View, is_image
+from ctxrl.core.rollout.jobs import DEMONSTRATOR_FRAME_STRIDE, Play
 
 sys.path.append(str(ROOT / "tests"))
 import stock_robosuite

@@ -15,9 +15,9 @@ from common import save
 from stable_baselines3 import SAC
 from stable_baselines3.common.logger import Logger
 
-from ctxrl.core.learners.sac import Actor, Sac, Transitions
-from ctxrl.core.settings import SacSettings
-from ctxrl.core.threads import coarse_products
+from ctxrl.core.methods.sac.settings import SacSettings
+from ctxrl.core.methods.sac.updates import Actor, Sac, Transitions
+from ctxrl.core.utils.threads import coarse_products
 
 STATE, ACTION, BATCH, REPLAY = 113, 7, 256, 10_000  # LIBERO's state.
 NETWORKS = {"cpu": [(128, 2), (256, 2)], "cuda": [(128, 2), (256, 2), (1024, 3)]}

@@ -6,9 +6,9 @@ from itertools import islice
 import numpy as np
 from common import save
 
-from ctxrl.backends.envs import make_env, resolve_tasks
-from ctxrl.backends.envs.libero.catalog import STEP_LIMITS
-from ctxrl.backends.envs.libero.scripted import Scripted, refusal
+from ctxrl.backends.sims.libero.catalog import STEP_LIMITS
+from ctxrl.backends.sims.libero.scripted import Scripted, refusal
+from ctxrl.backends.tasks import make_env, resolve_tasks
 from ctxrl.core.protocols import Env, Task, View
 
 # The scripts were tuned on seeds below 100.
@@ -20,7 +20,7 @@ def steps_to_success(env: Env, task: Task, seed: int) -> int | None:
     env.reset(seed, None)
     script = Scripted().demonstrate(env, np.random.default_rng(seed))
     for steps, (action, _) in enumerate(islice(script, task.max_steps), 1):
-        if env.step(action, look=False)[1]:
+        if env.step(action, observe=False)[1]:
             return steps
     return None
 

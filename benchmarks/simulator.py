@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from common import ROOT, ctxrl, save
 
-from ctxrl.backends.envs import make_env, resolve_tasks
+from ctxrl.backends.tasks import make_env, resolve_tasks
 from ctxrl.core.protocols import View
 from ctxrl.datasets.store import Store
 
@@ -43,7 +43,7 @@ def time_steps(task, episodes):
         stock = stock_libero.make(task.name)
         stock_libero.begin(stock, episode.summary.seed, episode.init_state)
         fast.reset(episode.summary.seed, None)
-        for name, step in (("stock", stock.step), ("ctxrl", lambda action: fast.step(action, look=True))):
+        for name, step in (("stock", stock.step), ("ctxrl", lambda action: fast.step(action, observe=True))):
             started = time.perf_counter()
             for action in episode.actions:
                 step(action)

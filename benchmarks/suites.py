@@ -8,7 +8,7 @@ from pathlib import Path
 
 from common import ctxrl, save
 
-SUITES, SEEDS = ("libero_spatial", "libero_object"), (0, 1)
+SUITES, SEEDS = ("libero_spatial", "libero_object"), (0,)
 DEMONSTRATIONS, TESTS = 2, 20  # For each task.
 
 

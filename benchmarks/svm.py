@@ -12,7 +12,7 @@ from pathlib import Path
 from common import ctxrl, save
 
 from ctxrl.core.evaluation import score_by_task
-from ctxrl.core.settings import RECENT_EPISODES
+from ctxrl.core.finetune.settings import RECENT_EPISODES
 from ctxrl.datasets.store import Store
 
 # Every task of the paper's three kitchen scenes that the scripts can do.

@@ -1,12 +1,23 @@
-"""Take a robot policy from near-zero success to a working skill."""
+# ruff: noqa: F405
+"""Take a robot policy from near-zero success to a working skill. `ctxrl.api` has what this package offers."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ctxrl.api import *  # noqa: F403
 
 
-def correct_libero() -> None:
-    """Give every stock LIBERO environment made after this call the benchmark's contacts and textures.
+__all__ = ["collect", "compare", "evaluate", "finetune", "pretrain", "search_prompts", "train_disc"]
+__all__ += ["BusyError", "CtxrlError", "UsageError", "correct_libero", "load_policy", "open_store"]
 
-    robosuite's Lift, PickPlaceCan and NutAssemblySquare get the contacts too.
-    Raises `ctxrl.core.errors.UsageError` if the installed MuJoCo cannot be corrected.
-    """
-    from ctxrl.backends.envs.libero.libraries import correct_stock_libero
 
-    correct_stock_libero()
+def __getattr__(name: str) -> Any:
+    """On first use, so that `import ctxrl` is instant."""
+    if name in __all__:
+        return getattr(importlib.import_module("ctxrl.api"), name)
+    raise AttributeError(f"module 'ctxrl' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

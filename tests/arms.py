@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 from commands import read_episodes
 
-from ctxrl.backends.envs.widowx.link import LOCKS
-from ctxrl.backends.envs.widowx.stand_in import StandIn
-from ctxrl.cli import collect
+from ctxrl.backends.robots.widowx.link import LOCKS
+from ctxrl.backends.robots.widowx.stand_in import StandIn
+from ctxrl.pipeline.commands import CollectOptions
 
 UNATTENDED = {"label_cmd": "echo success", "reset_cmd": "true"}
 PATIENT = "[timing]\nreply = 10\nstale = 10\n"  # A busy machine is no fault of the arm's.
@@ -40,16 +40,16 @@ def steps(server):
     return np.array([command["action"] for command in server.commands if "action" in command])
 
 
-def rig_file(text="", max_steps=4, timing=PATIENT):
+def arm_file(text="", max_steps=4, timing=PATIENT):
     Path("arm.toml").write_text(f"{text}\n[episode]\nmax_steps = {max_steps}\n{timing}")
     return "arm.toml"
 
 
-def on_arm(server, command=collect, **options):
+def on_arm(server, command=CollectOptions, **options):
     defaults = {"task": [server.url], "prompt": "reach", "policy": "random", "out": "run", "image_size": 16}
     given = defaults | UNATTENDED | options
-    given["arm"] = given["arm"] if "arm" in given else rig_file()
-    return command.run(command.Options(**{key: value for key, value in given.items() if value is not None}))
+    given["arm"] = given["arm"] if "arm" in given else arm_file()
+    return command(**{key: value for key, value in given.items() if value is not None}).run()
 
 
 def outcomes(store="run"):

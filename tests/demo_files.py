@@ -5,9 +5,9 @@ import json
 import h5py
 import numpy as np
 
-from ctxrl.cli import store_export, store_import
 from ctxrl.datasets.artifact import Artifact
 from ctxrl.datasets.lineage import open_store
+from ctxrl.pipeline.commands import StoreExportOptions, StoreImportOptions
 
 OSC = {"type": "OSC_POSE", "output_max": [0.05, 0.05, 0.05, 0.5, 0.5, 0.5], "control_delta": True}
 
@@ -40,12 +40,12 @@ def counting_demo(steps=4, **extra):
 
 def imported(*files, **options):
     """The result of `store import`, and the episodes."""
-    result = store_import.run(store_import.Options(files=list(map(str, files)), **options))
+    result = StoreImportOptions(files=list(map(str, files)), **options).run()
     return result, episodes_of(result["path"])
 
 
 def exported(store, **options):
-    return store_export.run(store_export.Options(store=str(store), **options))["path"]
+    return StoreExportOptions(store=str(store), **options).run()["path"]
 
 
 def episodes_of(path):

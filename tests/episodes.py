@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ctxrl.backends.envs import resolve_tasks
+from ctxrl.backends.tasks import resolve_tasks
 from ctxrl.core.episode import Episode, Plan, Summary
 
 

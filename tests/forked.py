@@ -16,8 +16,8 @@ SERVER.set_forkserver_preload(
         "transformers.models.auto.tokenization_auto",
         "matplotlib.figure",
         "ctxrl.cli.app",
-        "ctxrl.cli.wiring",
-        "ctxrl.core.finetuning",
+        "ctxrl.pipeline.setup",
+        "ctxrl.pipeline.finetune",
         "ctxrl.datasets.curves",
     ]
 )

@@ -3,8 +3,8 @@
 import numpy as np
 
 from ctxrl import correct_libero
-from ctxrl.backends.envs.libero import catalog
-from ctxrl.backends.envs.libero.libraries import import_simulator
+from ctxrl.backends.sims.libero import catalog
+from ctxrl.backends.sims.libero.libraries import import_simulator
 
 IDLE = [0, 0, 0, 0, 0, 0, -1]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ctxrl.backends.envs import resolve_tasks
+from ctxrl.backends.tasks import resolve_tasks
 from ctxrl.core.episode import Episode, Plan, Summary
 from ctxrl.datasets.artifact import produce
 from ctxrl.datasets.store import Store

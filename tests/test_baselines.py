@@ -11,16 +11,17 @@ from test_svm import HERE, THERE, fitted
 from test_vlm import decoded
 
 from ctxrl.backends.vlms import load_judge
-from ctxrl.core.features import Situation
-from ctxrl.core.rewards.baselines import GailReward, RndReward, SasrReward, SorsReward
-from ctxrl.core.rewards.gvl import GvlReward
-from ctxrl.core.settings import RewardSettings, VlmSettings
+from ctxrl.core.methods.baselines.gvl import GvlReward
+from ctxrl.core.methods.baselines.learned import GailReward, RndReward, SasrReward, SorsReward
+from ctxrl.core.methods.registry import FinetuneSettings
+from ctxrl.core.nets.observations import ObservationEncoder
+from ctxrl.core.settings import VlmSettings
 
 
 def test_gail_counts_the_learners_own_successes_against_it():
     reward, (rows,) = fitted([make_episode([HERE])], 0, GailReward)
     for _ in range(3):
-        reward.file(make_episode([HERE]), own=True)
+        reward.add_episode(make_episode([HERE]), own=True)
     reward.fit(100, torch.Generator().manual_seed(0))
     assert reward.bonus(rows).item() == pytest.approx(0.3 * math.log(2), abs=0.02)  # −log(1 − ½)
 
@@ -36,20 +37,20 @@ def test_rnd_pays_for_what_it_has_not_seen():
     torch.manual_seed(0)
     rng = np.random.default_rng(0)
     seen, unseen = (make_episode(rng.normal(centre, 0.05, (50, 2))) for centre in (HERE, THERE))
-    situation = Situation.fitted([seen, unseen], None)
-    reward = RndReward(situation, RewardSettings())
-    familiar = reward.file(seen)
+    obs_encoder = ObservationEncoder.fitted([seen, unseen], None)
+    reward = RndReward(obs_encoder, FinetuneSettings())
+    familiar = reward.add_episode(seen)
     reward.learn(50, torch.Generator().manual_seed(0))
-    assert reward.bonus(familiar).mean() < 0.2 and reward.bonus(situation.of(unseen)).mean() == pytest.approx(
-        0.6
-    )
+    assert reward.bonus(familiar).mean() < 0.2 and reward.bonus(
+        obs_encoder.of(unseen)
+    ).mean() == pytest.approx(0.6)
 
 
 def test_sasr_draws_from_the_beta_of_its_counts():
     torch.manual_seed(0)
     episodes = [make_episode([HERE] * 80), make_episode([HERE] * 20 + [THERE] * 50, success=False)]
-    reward = SasrReward(Situation.fitted(episodes, None), RewardSettings())
-    here, there = (reward.file(episode)[-1:] for episode in episodes)
+    reward = SasrReward(ObservationEncoder.fitted(episodes, None), FinetuneSettings())
+    here, there = (reward.add_episode(episode)[-1:] for episode in episodes)
     # A tenth of the steps is retained, so here is Beta(8 + 1, 2 + 1), with mean ¾.
     np.testing.assert_allclose(reward.counts(torch.cat([here, there])), [[2, 8], [5, 0]], atol=0.5)
     assert reward.bonus(here.expand(2000, -1)).mean() == pytest.approx(0.6 * 0.75, abs=0.02)
@@ -68,7 +69,7 @@ def test_gvl_shuffles_the_frames_and_puts_the_answers_back_in_order(monkeypatch,
     replies = iter([completion('{"progress": [1, 2]}'), completion('{"progress": [1, 2, 3, 4, 5, 6, NaN]}')])
     with serving(lambda request: next(replies, None) or reading_the_clock(request), monkeypatch) as requests:
         reward = GvlReward(load_judge("openai:test", VlmSettings(), "cpu")(tmp_path), film, 0.5)
-        rows = [reward.file(make_episode([HERE] * 71)) for _ in range(2)]
+        rows = [reward.add_episode(make_episode([HERE] * 71)) for _ in range(2)]
     np.testing.assert_allclose(reward.bonus(rows[1]), 0.5 * np.arange(71) / 100, atol=0.006)
     shown = [decoded(url).mean() for url in images(requests[0])]
     assert len(requests) == 3 and shown[0] == 0 and shown != sorted(shown)

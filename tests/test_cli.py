@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 import time
@@ -149,3 +150,10 @@ def test_a_waiting_stage_imports_torch_meanwhile():
             assert stage.poll() is None and time.monotonic() < deadline
             time.sleep(0.05)
         assert "standard input is empty" in stage.communicate("", timeout=120)[1]
+
+
+def test_finetunes_help_opens_with_a_dozen_options_and_groups_the_rest():
+    sections = dict(re.findall(r"^(\S.*):\n((?:  .*\n)+)", ctxrl("finetune", "--help").stdout, re.MULTILINE))
+    flags = {title: re.findall(r"^  (--[\w-]+)", text, re.MULTILINE) for title, text in sections.items()}
+    assert list(flags)[:2] == ["Arguments", "Options"] and len(flags["Options"]) == 12 + 3
+    assert "--ppo-rate" in flags["PPO (--algo ppo)"] and flags["RLPD (--algo rlpd)"] == ["--hold"]

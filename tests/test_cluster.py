@@ -14,7 +14,7 @@ import pytest
 import torch
 from commands import assert_same_episodes, ctxrl_json, read_episodes, refusal
 
-from ctxrl.core.tensors import load_tensors
+from ctxrl.core.nets.tensors import load_tensors
 
 ISOLATED = ["unshare", "--map-root-user", "--net", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]
 COLLECT = ("collect", "--task", "toy/slow", "--policy", "toy:0.25", "--episodes", "30", "--json")

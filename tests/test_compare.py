@@ -5,9 +5,9 @@ import pytest
 from commands import ctxrl
 from stores import make_artifact, random_episode
 
-from ctxrl.cli import compare
 from ctxrl.core.comparison import mcnemar, paired_interval
 from ctxrl.core.errors import UsageError
+from ctxrl.pipeline.commands import CompareOptions
 
 OUTCOMES = {"+": "success", "-": "failure", "!": "error"}
 
@@ -44,7 +44,7 @@ def test_the_test_is_two_sided_and_exact():
 def test_only_episodes_with_an_outcome_in_both_runs_are_paired():
     evaluation("a", "+--+-!+")
     evaluation("b", "+++--+!++")
-    result = compare.run(compare.Options(runs=["a", "b"]))
+    result = CompareOptions(runs=["a", "b"]).run()
     assert (result["pairs"], result["only_a"], result["only_b"], result["difference"]) == (5, 1, 2, 0.2)
     assert [(result[side]["successes"], result[side]["unpaired"]) for side in "ab"] == [(2, 2), (3, 4)]
     assert result["per_task"]["toy/plain"]["ci95"] == list(paired_interval(1, 1, 2, 1))
@@ -77,4 +77,4 @@ def test_runs_that_differ_in_simulator_or_start_states_are_not_paired(make, mess
     evaluation("a", "-")
     make()
     with pytest.raises(UsageError, match=message):
-        compare.run(compare.Options(runs=["a", "b"]))
+        CompareOptions(runs=["a", "b"]).run()

@@ -9,10 +9,11 @@ from episodes import make_episode
 from ctxrl.backends.policies import load_saved
 from ctxrl.backends.policies.dit.network import PRESETS
 from ctxrl.backends.policies.dit.policy import DitPolicy
-from ctxrl.cli.pretrain import TEXT_ENCODER
 from ctxrl.core.errors import UsageError
-from ctxrl.core.learners.cloning import Examples, clone
-from ctxrl.core.tensors import load_tensors, save_tensors
+from ctxrl.core.methods.cloning.settings import CloningSettings
+from ctxrl.core.methods.cloning.training import Examples, clone
+from ctxrl.core.nets.tensors import load_tensors, save_tensors
+from ctxrl.pipeline.commands import TEXT_ENCODER
 
 PROMPTS = ["go to the left", "go to the right"]
 OBS = {"robot_position": np.zeros((2, 2))}
@@ -33,7 +34,14 @@ def policy(tmp_path_factory):
         steady(prompt, [x, y]) for prompt, x in zip(PROMPTS, (-0.8, 0.8), strict=True) for y in (-0.5, 0.5)
     ]
     policy = untrained(episodes)
-    clone(policy, [Examples(episodes, policy)], 250, 0, tmp_path_factory.mktemp("dit") / "snapshot")
+    clone(
+        policy,
+        [Examples(episodes, policy)],
+        250,
+        0,
+        tmp_path_factory.mktemp("dit") / "snapshot",
+        CloningSettings(),
+    )
     return policy
 
 
@@ -75,15 +83,15 @@ def test_interrupted_cloning_ends_with_the_same_weights(tmp_path, monkeypatch):
     episodes = [steady(PROMPTS[0], [0.5, 0.1])]
     whole, broken, resumed = (untrained(episodes) for _ in range(3))
     examples = [Examples(episodes, whole)]
-    clone(whole, examples, 6, 0, tmp_path / "whole")
+    clone(whole, examples, 6, 0, tmp_path / "whole", CloningSettings())
 
-    monkeypatch.setattr("ctxrl.core.learners.cloning.SECONDS_BETWEEN_SNAPSHOTS", 0)
+    monkeypatch.setattr("ctxrl.core.methods.cloning.training.SECONDS_BETWEEN_SNAPSHOTS", 0)
     losses = iter([broken.cloning_loss] * 3)
     broken.cloning_loss = lambda *arguments: next(losses)(*arguments)
     with pytest.raises(StopIteration):
-        clone(broken, examples, 6, 0, tmp_path / "broken")
+        clone(broken, examples, 6, 0, tmp_path / "broken", CloningSettings())
     assert broken.identity != whole.identity
-    clone(resumed, examples, 6, 0, tmp_path / "broken")
+    clone(resumed, examples, 6, 0, tmp_path / "broken", CloningSettings())
     assert resumed.identity == whole.identity
 
 

@@ -7,8 +7,8 @@ from arms import stand_in
 from commands import ctxrl
 from serving import stock_server
 
-from ctxrl.cli import doctor
 from ctxrl.core.errors import CtxrlError
+from ctxrl.pipeline import doctor
 
 
 def examine(*arguments):

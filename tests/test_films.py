@@ -3,8 +3,8 @@ import pytest
 
 from ctxrl.core.episode import Episode, Plan, Summary
 from ctxrl.core.errors import CtxrlError
-from ctxrl.core.films import own_frames, rendered
 from ctxrl.core.protocols import Task
+from ctxrl.core.rollout.video import own_frames, rendered
 
 TASK = Task("made/up", "touch it", "test", 9, 0, 1, "none", ())
 

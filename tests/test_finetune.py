@@ -1,8 +1,6 @@
 import json
-import math
 import shlex
 import shutil
-import statistics
 import subprocess
 import time
 from pathlib import Path
@@ -122,17 +120,17 @@ def test_auto_clones_its_own_successes_whenever_they_have_grown_by_half(toy_base
     assert rates[1] > rates[0] + 0.1
 
 
-def test_patience_ends_episodes_at_a_multiple_of_the_median_success():
-    quick = ("finetune", *TOY, "--iterations", 1, "--updates-per-decision", 0, "--round-episodes", 20)
-    quick += ("--opening-episodes", 20)
-    cut, whole = (read_episodes(ctxrl_json(*quick, *extra)["path"]) for extra in (("--patience", 1.2), ()))
-
-    def lengths(episodes, outcome):
-        return [episode["num_samples"] for episode in episodes if episode["outcome"] == outcome]
-
-    limit = math.ceil(1.2 * statistics.median(lengths(cut[:20], "success")))
-    assert limit < 40 and set(lengths(cut[20:], "failure")) == {limit}
-    assert set(lengths(cut[:20] + whole, "failure")) == {40}
+def test_the_rate_and_the_batch_of_cloning_are_options(toy_base):
+    further = ("pretrain", toy_base.parent / "store", "--policy", toy_base, "--updates", 3)
+    options = [
+        (),
+        ("--clone-rate", 0.2 / 64),
+        ("--clone-batch", 256),
+        ("--clone-rate", 1e-4),
+        ("--clone-batch", 8),
+    ]
+    usual, *others = (ctxrl_json(*further, *given)["policy"] for given in options)
+    assert [policy == usual for policy in others] == [True, True, False, False]
 
 
 def test_a_search_keeps_to_its_time_limit():

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from ctxrl.core import flow
+from ctxrl.core.nets import flow
 
 
 def sampled(sde, velocity, rows, shape):

@@ -3,13 +3,15 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import pynvml
 import pytest
 import torch
 
 from ctxrl.backends import gpus
 from ctxrl.backends.devices import choose_device
-from ctxrl.backends.envs import egl
+from ctxrl.backends.sims import egl
 from ctxrl.core.errors import BusyError, UsageError
 
 A, B, C = (gpus.card_name(bytes([number] * 16)) for number in range(3))
@@ -17,22 +19,24 @@ GIB = 2**30
 
 
 @pytest.fixture
-def machine(tmp_path, monkeypatch):
+def machine(monkeypatch):
     """CUDA sees C, then A. Returns a function that sets the GiB free of each card's 24."""
     variables = {key: value for key, value in os.environ.items() if not key.startswith(("MUJOCO", "CUDA"))}
-    monkeypatch.setattr(os, "environ", variables | {"PATH": f"{tmp_path}:{os.defpath}", "MUJOCO_GL": "egl"})
+    monkeypatch.setattr(os, "environ", variables | {"MUJOCO_GL": "egl"})
     monkeypatch.setattr(gpus, "_claimed", None)
     monkeypatch.setattr(gpus, "visible", lambda: [C, A])
     monkeypatch.setattr(egl, "identities", lambda: [B, None, A, gpus.SOFTWARE, C])
 
     def free(a, b, c):
-        rows = [
-            f"{card}, {gib * 1024 if gib else '[N/A]'}, 24576" for card, gib in {A: a, B: b, C: c}.items()
-        ]
-        program = tmp_path / "nvidia-smi"
-        program.write_text("#!/bin/sh\n" + "".join(f"echo '{row}'\n" for row in rows))
-        program.chmod(0o755)
+        def memory(card):
+            if not (gib := {A: a, B: b, C: c}[card]):
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+            return SimpleNamespace(free=gib * GIB, total=24 * GIB)
 
+        monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", memory)
+
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", str)
     return free
 
 
@@ -131,8 +135,8 @@ def test_robosuite_takes_the_real_device_whatever_cuda_may_see():
     program = """
 import os
 from ctxrl.backends import gpus
-from ctxrl.backends.envs import egl
-from ctxrl.backends.envs.libero.libraries import import_simulator
+from ctxrl.backends.sims import egl
+from ctxrl.backends.sims.libero.libraries import import_simulator
 import_simulator()
 from robosuite.utils.binding_utils import GLContext
 os.environ[gpus.RENDER_ON] = next(filter(None, egl.identities()))

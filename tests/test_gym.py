@@ -6,13 +6,13 @@ from commands import ctxrl_json, read_episodes, refusal
 from gymnasium.spaces import Box, Dict
 from toy_gym import LIMIT
 
-from ctxrl.backends.envs import make_env, resolve_tasks
-from ctxrl.backends.envs.gym.description import describe
-from ctxrl.backends.envs.gym.spaces import Actions, Observations
+from ctxrl.backends.sims.gym.description import describe
+from ctxrl.backends.sims.gym.spaces import Actions, Observations
+from ctxrl.backends.tasks import make_env, resolve_tasks
 from ctxrl.core.episode import Plan
 from ctxrl.core.errors import UsageError
-from ctxrl.core.jobs import Play
 from ctxrl.core.protocols import Task, View
+from ctxrl.core.rollout.jobs import Play
 
 STATE, PIXELS = View(), View("pixels", 16)
 

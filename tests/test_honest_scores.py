@@ -8,8 +8,8 @@ import pytest
 from commands import ctxrl, ctxrl_json, read_episodes
 from stores import random_episode
 
-from ctxrl.backends.envs import resolve_tasks
-from ctxrl.core.rewards.heldout import split
+from ctxrl.backends.tasks import resolve_tasks
+from ctxrl.core.methods.svm.heldout import split
 
 
 def test_a_threshold_is_passed_only_with_crashes_as_failures():

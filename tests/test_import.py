@@ -8,11 +8,11 @@ from commands import MICROWAVE, ctxrl, ctxrl_json, refusal
 from demo_files import OSC, counting_demo, imported, robomimic_file, write_file
 from scipy.spatial.transform import Rotation
 
-from ctxrl.backends.envs import resolve_tasks
-from ctxrl.cli.stores import open_stores
+from ctxrl.backends.tasks import resolve_tasks
 from ctxrl.core.errors import UsageError
 from ctxrl.datasets.artifact import Artifact
 from ctxrl.datasets.lineage import training_episodes
+from ctxrl.pipeline.store_import import open_or_import
 
 STEM = MICROWAVE.partition("/")[2]
 
@@ -192,15 +192,15 @@ def test_a_bad_file_is_refused_by_its_cause_and_nothing_is_written(write, messag
 def test_learning_from_a_file_imports_it_once_and_the_same_from_any_directory(monkeypatch):
     demos = [counting_demo(4 + number, attrs={"success": number % 2}) for number in range(4)]
     path = str(Path(robomimic_file("a.hdf5", demos)).absolute())
-    (first,), (again,) = open_stores([path]), open_stores([path])
+    first, again = open_or_import(path), open_or_import(path)
     assert first.path == again.path and len(training_episodes([first], successes_only=True)) == 2
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
-    assert open_stores([path])[0].digest() == first.digest()
+    assert open_or_import(path).digest() == first.digest()
     with pytest.raises(UsageError, match="--outcome success"):
-        open_stores([robomimic_file(path, [counting_demo()])])
+        open_or_import(robomimic_file(path, [counting_demo()]))
     with pytest.raises(UsageError, match="no observations"):
-        open_stores([robomimic_file(path, [{"actions": np.ones((2, 7)), "attrs": {"success": True}}])])
+        open_or_import(robomimic_file(path, [{"actions": np.ones((2, 7)), "attrs": {"success": True}}]))
 
 
 def test_import_and_export_join_a_pipeline():

@@ -9,10 +9,10 @@ from commands import MUG_TASK
 from demo_files import OSC, episodes_of, exported, imported, write_file
 from stores import make_artifact
 
-from ctxrl.backends.envs import demonstrator, make_env, resolve_tasks
+from ctxrl.backends.tasks import demonstrator, make_env, resolve_tasks
 from ctxrl.core.episode import Plan
-from ctxrl.core.jobs import Play
 from ctxrl.core.protocols import View
+from ctxrl.core.rollout.jobs import Play
 
 SETUP = {"robots": ["Panda"], "controller_configs": OSC}
 

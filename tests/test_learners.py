@@ -9,25 +9,25 @@ from commands import ctxrl, ctxrl_json, read_episodes, refusal
 from demo_files import episodes_of
 from episodes import make_episode
 
-from ctxrl.backends.envs import resolve_tasks
 from ctxrl.backends.policies import load_policy, load_saved
+from ctxrl.backends.tasks import resolve_tasks
 from ctxrl.backends.workers.local import LocalWorkers
-from ctxrl.core.features import Situation
-from ctxrl.core.finetuning import Finetuning, Inheritance
-from ctxrl.core.learners.choice import LEARNERS, choose_learner
-from ctxrl.core.learners.protocol import Start
-from ctxrl.core.learners.replay import Replay
-from ctxrl.core.learners.sac import Actor, QLearning, Sac, Transitions
-from ctxrl.core.learners.steering import SteeredPolicy, Steering
+from ctxrl.core.finetune.context import Context, PriorData
+from ctxrl.core.finetune.loop import Finetuning
+from ctxrl.core.finetune.reward import Reward
+from ctxrl.core.methods.auto.loop import AutoFinetuning, choose_learner
+from ctxrl.core.methods.registry import LEARNERS, REWARDS, FinetuneSettings
+from ctxrl.core.methods.sac.replay import Replay
+from ctxrl.core.methods.sac.settings import SacSettings
+from ctxrl.core.methods.sac.steering import SteeredPolicy, Steering
+from ctxrl.core.methods.sac.updates import Actor, QLearning, Sac, Transitions
+from ctxrl.core.nets.observations import ObservationEncoder
+from ctxrl.core.nets.tensors import load_tensors, save_tensors
 from ctxrl.core.protocols import View
-from ctxrl.core.rewards.outcome import Reward
-from ctxrl.core.rollout import WorkerRollouts
-from ctxrl.core.settings import FinetuneSettings, SacSettings
-from ctxrl.core.tensors import load_tensors, save_tensors
+from ctxrl.core.rollout.engine import WorkerRollouts
 from ctxrl.datasets.store import Store
 
 CPU = torch.device("cpu")
-REWARDS = ("outcome", "svm", "gail", "rnd", "sors", "sasr", "gvl")
 
 
 def test_the_squashed_density_matches_torchs_own():
@@ -91,7 +91,9 @@ def test_replay_works_rewards_out_when_drawn_and_a_timeout_bootstraps():
 def test_untrained_steering_is_the_base_policy(toy_base):
     base, episode = load_policy(str(toy_base), [], "cpu"), Store(toy_base.parent / "store").summaries()[0]
     episode = Store(toy_base.parent / "store").read(episode)
-    steered = SteeredPolicy(base, Steering(Situation.fitted([episode], None), base.noise_shape, 1.5), View())
+    steered = SteeredPolicy(
+        base, Steering(ObservationEncoder.fitted([episode], None), base.noise_shape, 1.5), View()
+    )
     rows = range(len(episode.obs_steps))
     ours, theirs = (
         policy.act(episode.obs, ["close the box" for _ in rows], [np.random.default_rng(row) for row in rows])
@@ -135,7 +137,15 @@ def test_every_learner_runs_with_every_reward_and_each_reward_matters(algo, toy_
         )
         folder, base = tmp_path / reward, load_policy(str(toy_base), tasks, "cpu")
         rollouts = WorkerRollouts(workers, Store(folder), View())
-        run = Finetuning(base, tasks, Inheritance(shown), rollouts, settings, 0, folder, CPU, judge=Clock())
+        run = (AutoFinetuning if algo == "auto" else Finetuning)(
+            context=Context(settings, base, tasks, View(), CPU, PriorData(shown), judge=Clock()),
+            rollouts=rollouts,
+            learner_name=algo,
+            learner_type=LEARNERS[algo].load(),
+            reward_type=REWARDS[reward].load(),
+            seed=0,
+            directory=folder,
+        )
         policy, results = run.run()
         assert (results["discriminator_updates"] > 0) == (reward != "outcome")
         policy.save(folder / "policy")
@@ -211,7 +221,9 @@ def test_steering_starts_afresh_when_cloning_changes_what_its_noise_does(toy_bas
     played = ctxrl_json("collect", "--policy", toy_base, "--episodes", 5)["path"]
     episodes, base = episodes_of(played), load_policy(str(toy_base), [], "cpu")
     tasks, settings = resolve_tasks(["toy/plain"]), FinetuneSettings(updates_per_decision=0.2)
-    learner = LEARNERS["dsrl"](Start(base, Reward(), episodes, tasks, {}, View(), None, settings, CPU))
+    learner = LEARNERS["dsrl"].load()(
+        Context(settings, base, tasks, View(), CPU, episodes=episodes), Reward()
+    )
     untrained = learner.policy(exploring=False).identity.partition("+")[2]
 
     def updates():

@@ -7,11 +7,11 @@ import pytest
 from commands import MICROWAVE, ctxrl_json, read_episodes
 from stock_libero import replay
 
-from ctxrl.backends.envs import make_env, resolve_tasks
-from ctxrl.backends.envs.libero.scripted import Scripted
+from ctxrl.backends.sims.libero.scripted import Scripted
+from ctxrl.backends.tasks import make_env, resolve_tasks
 from ctxrl.core.episode import Plan
-from ctxrl.core.jobs import Play
 from ctxrl.core.protocols import View
+from ctxrl.core.rollout.jobs import Play
 
 STOVE, BOWL_IN_DRAWER, BASKET = "libero_goal/7", "libero_10/3", "libero_object/0"
 
@@ -83,7 +83,7 @@ def test_stock_stepping_takes_over_and_gives_the_same_episodes(cause, monkeypatc
     with opened(MICROWAVE, view) as env:
         fast = demonstrate(env, view, 1)
     if cause == "version":
-        monkeypatch.setattr("ctxrl.backends.envs.panda.env.EXACT_ON_ROBOSUITE", "0.1")
+        monkeypatch.setattr("ctxrl.backends.sims.panda.env.EXACT_ON_ROBOSUITE", "0.1")
     else:
         monkeypatch.setattr(type(env.stepper), "agrees_with_stock", lambda self: False)
     with opened(MICROWAVE, view) as env:
@@ -107,4 +107,4 @@ def test_an_unstable_simulation_is_an_error_not_a_silent_restart():
         env.reset(0, None)
         env.world.sim.data.qvel[-1] = 1e30
         with pytest.raises(RuntimeError, match="unstable"):
-            env.step(np.zeros(7), look=False)
+            env.step(np.zeros(7), observe=False)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from commands import MICROWAVE
 
-from ctxrl.backends.envs import make_env, resolve_tasks
-from ctxrl.backends.envs.libero import catalog
+from ctxrl.backends.sims.libero import catalog
+from ctxrl.backends.tasks import make_env, resolve_tasks
 from ctxrl.core.errors import UsageError
 from ctxrl.core.protocols import View
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from commands import MICROWAVE, ctxrl_json
 
-from ctxrl.backends.envs import make_env, resolve_tasks
-from ctxrl.backends.envs.libero import catalog
+from ctxrl.backends.sims.libero import catalog
+from ctxrl.backends.tasks import make_env, resolve_tasks
 from ctxrl.core.episode import Plan
 from ctxrl.core.errors import UsageError
 from ctxrl.core.protocols import View

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from commands import assert_same_episodes, ctxrl_json, read_episodes
 
-from ctxrl.backends.envs import resolve_tasks
+from ctxrl.backends.tasks import resolve_tasks
 from ctxrl.core.episode import Plan, Summary
-from ctxrl.core.evidence import Evidence, belief
+from ctxrl.core.finetune.evidence import Evidence, belief
 from ctxrl.datasets.store import Store
 
 PLAIN, LIFTED = resolve_tasks(["toy/plain", "toy/lifted"])
@@ -58,10 +58,11 @@ def test_a_task_that_fell_keeps_the_base_though_the_whole_gained():
 
 def test_a_policy_that_collapsed_gives_way_to_its_best_earlier_self():
     evidence = Evidence([PLAIN])
-    assert evidence.add_tuned(played(PLAIN, 27, 3), newly_cloned=True)
+    evidence.add_tuned(played(PLAIN, 27, 3), newly_cloned=True)
     evidence.add_tuned(played(PLAIN, 26, 4), newly_cloned=False)
     assert not evidence.has_declined()
-    assert not evidence.add_tuned(played(PLAIN, 3, 7), newly_cloned=True) and evidence.has_declined()
+    evidence.add_tuned(played(PLAIN, 3, 7), newly_cloned=True)
+    assert evidence.has_declined() and sum(each.success for each in evidence.best()) == 27
 
 
 def test_one_wrong_label_does_not_ruin_a_good_policy(skilled):

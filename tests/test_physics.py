@@ -13,9 +13,9 @@ import stock_libero
 from commands import ctxrl_json, read_episodes
 from scipy.spatial.transform import Rotation
 
-from ctxrl.backends.envs import make_env, resolve_tasks
-from ctxrl.backends.envs.panda import libraries
-from ctxrl.backends.envs.panda.physics import correct_contacts
+from ctxrl.backends.sims.panda import libraries
+from ctxrl.backends.sims.panda.physics import correct_contacts
+from ctxrl.backends.tasks import make_env, resolve_tasks
 from ctxrl.core.errors import UsageError
 from ctxrl.core.protocols import View
 
@@ -90,7 +90,7 @@ def test_a_mujoco_that_cannot_be_corrected_is_refused(monkeypatch):
 def test_robosuites_tasks_need_no_libero():
     program = """
 import sys
-from ctxrl.backends.envs import make_env, resolve_tasks
+from ctxrl.backends.tasks import make_env, resolve_tasks
 from ctxrl.core.protocols import View
 env = make_env(*resolve_tasks(["robosuite/Lift"]), View())
 print(type(env.stepper).__name__, any(name.startswith("libero") for name in sys.modules))

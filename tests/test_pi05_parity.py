@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 from tiny_pi05 import PROMPTS
 
+from ctxrl.backends.openpi_keys import fit
 from ctxrl.backends.policies import load_policy
-from ctxrl.backends.policies.openpi.libero import fit
 from ctxrl.backends.policies.pi05 import compiler
 from ctxrl.core.protocols import CloningBatch
 

@@ -15,7 +15,7 @@ from ctxrl.backends.policies.pi05 import compiler, engine
 from ctxrl.backends.policies.pi05.checkpoint import Checkpoint
 from ctxrl.backends.policies.pi05.policy import Pi05Policy
 from ctxrl.core.errors import UsageError
-from ctxrl.core.flow import StochasticPolicy
+from ctxrl.core.nets.flow import StochasticPolicy
 from ctxrl.core.protocols import CloneablePolicy, CloningBatch, NoisePolicy
 
 ROWS = len(PROMPTS)

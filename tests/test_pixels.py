@@ -8,10 +8,10 @@ from commands import ctxrl, ctxrl_json, read_episodes, refusal
 
 from ctxrl.backends.policies import load_policy
 from ctxrl.backends.vision import ImageEncoder
-from ctxrl.cli import train_disc
+from ctxrl.core.nets.tensors import load_tensors
+from ctxrl.core.nets.vision import is_proprioception
 from ctxrl.core.settings import VisionSettings
-from ctxrl.core.tensors import load_tensors
-from ctxrl.core.vision import is_proprioception
+from ctxrl.pipeline.commands import TrainDiscOptions
 
 PIXELS = ("--task", "toy/plain", "--obs", "pixels", "--image-size", 32)
 TINY = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[1], layer_type="basic")
@@ -56,8 +56,11 @@ def test_the_policy_critics_and_discriminator_all_learn_from_frames(tmp_path):
     ctxrl_json("finetune", "disc", "--policy", "base", *quick, "--out", "tuned")
 
     for path in ("disc/discriminator.safetensors", "tuned/policy/tuned/steering.safetensors"):
-        situation = load_tensors(tmp_path / path)[1]["situation"]
-        assert (list(situation["sizes"]), situation["encoder"]) == (["robot_clock", "top_image"], encoder[1])
+        obs_encoder = load_tensors(tmp_path / path)[1]["situation"]
+        assert (list(obs_encoder["sizes"]), obs_encoder["encoder"]) == (
+            ["robot_clock", "top_image"],
+            encoder[1],
+        )
     assert load_policy("tuned", [], "cpu").obs_keys == ["robot_clock", "top_image"]
     evaluation = ctxrl_json("eval", "tuned", "--episodes", 10)
     assert evaluation["success_rate"] > 0.5
@@ -76,10 +79,10 @@ def test_train_disc_holds_one_episodes_frames_at_a_time(tmp_path):
         / 4
     )
     encoder = save_encoder(tmp_path / "encoder", TINY)
-    options = train_disc.Options(stores=["store"], image_encoder=encoder, updates=1)
-    train_disc.run(options)  # Imports are not the subject.
+    options = TrainDiscOptions(stores=["store"], image_encoder=encoder, updates=1)
+    options.run()  # Imports are not the subject.
     tracemalloc.start()
-    train_disc.run(options)
+    options.run()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < frames * 256 * 256 * 3 / 8

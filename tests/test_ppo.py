@@ -12,12 +12,13 @@ import torch
 from commands import CTXRL, ctxrl_json, read_episodes, refusal
 from episodes import make_episode
 
-from ctxrl.backends.envs import resolve_tasks
 from ctxrl.backends.policies import load_saved
-from ctxrl.core.learners.pde import Curriculum, mixed_log_prob
-from ctxrl.core.learners.ppo import Experience, Ppo, advantages, surrogate
-from ctxrl.core.rewards.outcome import Reward
-from ctxrl.core.settings import PpoSettings
+from ctxrl.backends.tasks import resolve_tasks
+from ctxrl.core.finetune.context import Context
+from ctxrl.core.finetune.reward import Reward
+from ctxrl.core.methods.pde.curriculum import Curriculum, mixed_log_prob
+from ctxrl.core.methods.ppo.learner import Experience, Ppo, advantages, surrogate
+from ctxrl.core.methods.ppo.settings import PpoSettings
 
 ORIGINAL, POOLED = "close the box", "shut the lid"
 
@@ -108,7 +109,10 @@ def test_gradients_flow_through_each_pass_and_the_ratio_starts_at_one_without_a_
     )
     columns = decided | {"advantage": np.ones(4), "return": decided["value"], "success": np.ones(4)}
     columns |= {"sent": np.full(4, sent), "original": np.full(4, ORIGINAL)}
-    learner = Ppo(policy, Reward(), [], {}, PpoSettings(guard="none", noise_level=10))
+    learner = Ppo(
+        Context(PpoSettings(guard="none", noise_level=10), policy, [], policy.view, torch.device("cpu")),
+        Reward(),
+    )
     texts = []
     policy.network.text_in.register_forward_hook(lambda layer, given, output: texts.append(output))
     losses = learner.losses(Experience(obs, columns), np.arange(4))

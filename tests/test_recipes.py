@@ -3,23 +3,29 @@ from pathlib import Path
 import pytest
 from commands import ctxrl_json
 
-from ctxrl.backends.envs import resolve_tasks
-from ctxrl.cli import collect, evaluate, finetune, pretrain, search_prompts
-from ctxrl.cli.parsing import parse
+from ctxrl.backends.tasks import resolve_tasks
+from ctxrl.pipeline.commands import (
+    CollectOptions,
+    EvaluateOptions,
+    FinetuneOptions,
+    PretrainOptions,
+    SearchPromptsOptions,
+)
+from ctxrl.pipeline.parsing import parse
 
 FOLDER = Path(__file__).parents[1] / "recipes"
 RECIPES = sorted(FOLDER.glob("pde/*.toml"))
 
 
 def test_the_recipes_cover_the_microwave_and_all_of_libero_pro():
-    specs = [parse(evaluate.Options, {}, recipe, "eval").task[0] for recipe in RECIPES]
+    specs = [parse(EvaluateOptions, {}, recipe, "eval").task[0] for recipe in RECIPES]
     assert len(resolve_tasks(specs)) == 1 + 120
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.stem)
 def test_a_recipe_is_pde_as_published(recipe):
-    search = parse(search_prompts.Options, {}, recipe, "search-prompts")
-    training = parse(finetune.Options, {}, recipe, "finetune")
+    search = parse(SearchPromptsOptions, {}, recipe, "search-prompts")
+    training = parse(FinetuneOptions, {}, recipe, "finetune")
     assert (search.preset, search.rounds, search.candidates) == ("paper", 10, 5)
     assert (training.algo, training.reward, training.guard, training.backprop) == (
         "ppo",
@@ -33,14 +39,14 @@ def test_a_recipe_is_pde_as_published(recipe):
         0.5,
         4,
     )
-    assert parse(evaluate.Options, {}, recipe, "eval").episodes == 240
+    assert parse(EvaluateOptions, {}, recipe, "eval").episodes == 240
 
 
 @pytest.mark.parametrize("name", ["libero_kitchen", "pi0_dsrl", "robomimic"])
 def test_an_svm_recipe_trains(name, toy_base):
     recipe = FOLDER / "svm" / f"{name}.toml"
-    parse(collect.Options, {}, recipe, "collect")
-    parse(pretrain.Options, {}, recipe, "pretrain")
+    parse(CollectOptions, {}, recipe, "collect")
+    parse(PretrainOptions, {}, recipe, "pretrain")
     start = toy_base.parent / "store" if name == "robomimic" else toy_base
     quick = ("--steps", 300, "--updates-per-decision", 0.02)
     result = ctxrl_json("finetune", start, "--config", recipe, *quick)

@@ -7,17 +7,17 @@ import imageio_ffmpeg
 import pytest
 from stores import make_artifact, random_episode
 
-from ctxrl.cli import report
 from ctxrl.core.errors import UsageError
 from ctxrl.core.evaluation import score
 from ctxrl.core.files import write_json
+from ctxrl.pipeline.commands import ReportOptions
 
 MARKUP = "<script>alert(1)</script> $\\oops{$"
 
 
 def page_of(artifact, **options):
     digest = artifact.digest()
-    page = Path(report.run(report.Options(artifact=str(artifact.path), **options))["path"]).read_text()
+    page = Path(ReportOptions(artifact=str(artifact.path), **options).run()["path"]).read_text()
     assert artifact.digest() == digest
     assert "<script" not in page and all(
         source.startswith("data:") for source in re.findall('src="(.*?)"', page)

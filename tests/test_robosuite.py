@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import stock_robosuite
 
-from ctxrl.backends.envs import demonstrator, make_env, resolve_tasks
+from ctxrl.backends.tasks import demonstrator, make_env, resolve_tasks
 from ctxrl.core.episode import Plan
 from ctxrl.core.errors import UsageError
-from ctxrl.core.jobs import Play
 from ctxrl.core.protocols import View, is_image
+from ctxrl.core.rollout.jobs import Play
 
 # The width of `object` in robomimic's datasets, and the demonstrator's captions.
 TASKS = {
@@ -54,10 +54,10 @@ def test_frames_equal_stock_and_a_stored_state_is_drawn_again(name):
     actions, view = np.random.default_rng(0).uniform(-1, 1, (2, 7)), View("pixels", 84)
     with opened(name, view) as env:
         env.reset(1, None)  # The renderer now exists, and has seen another cube.
-        ours = [env.reset(2, None), env.step(actions[0], look=True)[0]]
+        ours = [env.reset(2, None), env.step(actions[0], observe=True)[0]]
         start = env.init_state
         env.reset(2, None)
-        env.step(actions[1], look=False)
+        env.step(actions[1], observe=False)
         np.testing.assert_array_equal(env.render(start), ours[0]["agentview_image"])
     assert {"agentview_image", "robot0_eye_in_hand_image"} < ours[0].keys()
     for pair in zip(ours, stock_robosuite.replay(name, 2, actions, 84)["observations"], strict=True):
@@ -84,7 +84,7 @@ def test_resizing_the_cube_gives_the_model_that_stock_robosuite_compiles():
 def test_stock_stepping_takes_over_and_gives_the_same_episode(monkeypatch):
     with opened("robosuite/Lift") as env:
         fast = demonstrate(env, 0)
-    monkeypatch.setattr("ctxrl.backends.envs.panda.env.EXACT_ON_ROBOSUITE", "0.1")
+    monkeypatch.setattr("ctxrl.backends.sims.panda.env.EXACT_ON_ROBOSUITE", "0.1")
     with opened("robosuite/Lift") as env:
         assert type(env.stepper).__name__ == "StockStepper"
         slow = demonstrate(env, 0)

@@ -10,9 +10,9 @@ from faults import alive, descendants, wait_until
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ctxrl.backends.envs import resolve_tasks
+from ctxrl.backends.tasks import resolve_tasks
 from ctxrl.core.episode import Plan
-from ctxrl.core.rollout import _batches
+from ctxrl.core.rollout.engine import _batches
 
 
 def toy(command, *arguments, task="toy/plain", policy="toy:0.2"):

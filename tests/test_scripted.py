@@ -7,8 +7,8 @@ from itertools import groupby, islice
 import numpy as np
 import pytest
 
-from ctxrl.backends.envs import make_env, resolve_tasks
-from ctxrl.backends.envs.libero.scripted import Scripted, refusal
+from ctxrl.backends.sims.libero.scripted import Scripted, refusal
+from ctxrl.backends.tasks import make_env, resolve_tasks
 from ctxrl.core.protocols import View
 
 CAPTIONS = {
@@ -35,7 +35,7 @@ def demonstrate(env, rng_seed):
     ):
         actions.append(action)
         captions.append(caption)
-        if env.step(action, look=False)[1]:
+        if env.step(action, observe=False)[1]:
             return np.array(actions), captions
     pytest.fail(f"no success in {env.task.max_steps} steps")
 
@@ -68,14 +68,14 @@ def test_a_demonstration_replays_exactly_from_its_actions(door):
     end = door.state()
     door.reset(0, None)
     for action in actions:
-        door.step(action, look=False)
+        door.step(action, observe=False)
     assert np.array_equal(door.state(), end)
 
 
 def test_it_holds_still_after_success(door):
     door.reset(0, None)
     for action, _ in islice(Scripted().demonstrate(door, np.random.default_rng(0)), 200):
-        _, success = door.step(action, look=False)
+        _, success = door.step(action, observe=False)
     assert success
 
 

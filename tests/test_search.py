@@ -3,12 +3,12 @@ from pathlib import Path
 import numpy as np
 from commands import assert_same_episodes, ctxrl, ctxrl_json, read_episodes, refusal
 
-from ctxrl.backends.envs import resolve_tasks
+from ctxrl.backends.tasks import resolve_tasks
 from ctxrl.backends.vlms.offline import OfflineProposer
 from ctxrl.backends.vlms.rewording import clauses, variations
-from ctxrl.cli import search_prompts
 from ctxrl.core.errors import UsageError
 from ctxrl.core.protocols import Trial
+from ctxrl.pipeline.commands import SearchPromptsOptions
 
 SEARCH = ("search-prompts", "--task", "toy/plain", "--policy", "toy:5")
 
@@ -29,9 +29,7 @@ def test_a_proposal_that_the_policy_cannot_take_gets_no_rollout(monkeypatch, cap
             raise UsageError("too many tokens")
 
     monkeypatch.setattr("ctxrl_toy.ToyPolicy.check_prompt", check_prompt, raising=False)
-    result = search_prompts.run(
-        search_prompts.Options(task=["toy/plain"], policy="toy:5", rounds=3, workers=1)
-    )
+    result = SearchPromptsOptions(task=["toy/plain"], policy="toy:5", rounds=3, workers=1).run()
     sent = {episode["prompt"] for episode in read_episodes(result["path"])}
     assert "too many tokens" in caplog.text and len(sent) > 1 and not any("shut" in prompt for prompt in sent)
 

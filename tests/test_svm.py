@@ -9,18 +9,19 @@ from commands import ctxrl, ctxrl_json, refusal
 from episodes import make_episode
 from PIL import Image
 
-from ctxrl.core.rewards.heldout import auc, calibration_error, split, train_discriminator
-from ctxrl.core.rewards.svm import Discriminator, SvmReward, shaped
-from ctxrl.core.settings import DiscriminatorSettings, RewardSettings
+from ctxrl.core.methods.registry import FinetuneSettings
+from ctxrl.core.methods.svm.heldout import auc, calibration_error, split, train_discriminator
+from ctxrl.core.methods.svm.reward import Discriminator, SvmReward, shaped
+from ctxrl.core.methods.svm.settings import HeldoutSettings
 
 HERE, THERE = [0, 0], [1, 1]
 
 
 def fitted(episodes, updates=300, kind=SvmReward, **settings):
     torch.manual_seed(0)
-    settings = RewardSettings(**settings)
+    settings = FinetuneSettings(**settings)
     reward = kind(Discriminator.untrained(episodes, None, settings), settings)
-    rows = [reward.file(episode) for episode in episodes]
+    rows = [reward.add_episode(episode) for episode in episodes]
     reward.fit(updates, torch.Generator().manual_seed(0))
     return reward, rows
 
@@ -51,7 +52,7 @@ def test_without_balance_the_logit_shifts_by_the_ratio_of_the_classes():
     ],
 )
 def test_the_five_forms_at_three_to_one(form, expected):
-    settings = RewardSettings(svm_form=form, svm_weight=0.5, svm_clip=2)
+    settings = FinetuneSettings(svm_form=form, svm_weight=0.5, svm_clip=2)
     assert shaped(torch.tensor(math.log(3)), settings).item() == pytest.approx(0.5 * expected)
 
 
@@ -66,7 +67,7 @@ def test_only_a_discriminator_that_sees_the_time_learns_that_failures_run_longer
 def test_a_discriminator_that_only_tells_the_time_is_reported(caplog):
     clock = np.arange(40.0)[:, None].repeat(2, axis=1)
     episodes = [make_episode(clock[: 10 if n % 2 else 40], success=n % 2, index=n) for n in range(8)]
-    train_discriminator(episodes, None, DiscriminatorSettings(updates=50), 0)
+    train_discriminator(episodes, None, HeldoutSettings(updates=50), 0)
     assert "the time alone predicts as well" in caplog.text
 
 
@@ -109,7 +110,7 @@ def test_the_score_is_on_whole_episodes_that_were_never_seen():
     ]
     training, heldout = split(episodes, 0.25, rng)
     assert len(heldout) == 50 and not {*map(id, training)} & {*map(id, heldout)}
-    *_, results = train_discriminator(episodes, None, DiscriminatorSettings(updates=200), 0)
+    *_, results = train_discriminator(episodes, None, HeldoutSettings(updates=200), 0)
     assert results["heldout_auc"] < 0.7
 
 

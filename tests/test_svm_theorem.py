@@ -8,8 +8,8 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from ctxrl.core.rewards.svm import shaped
-from ctxrl.core.settings import FinetuneSettings, RewardSettings
+from ctxrl.core.methods.registry import FinetuneSettings
+from ctxrl.core.methods.svm.reward import shaped
 
 STATES, ACTIONS, HORIZON = 6, 3, 4
 GOAL = STATES - 1  # An episode succeeds if it ends here.
@@ -49,7 +49,7 @@ def test_every_maximiser_of_the_svm_reward_succeeds(seed, episodes, weight, clip
     moves = rng.integers(STATES, size=(STATES, ACTIONS))
     data = [visits(moves, rng.integers(ACTIONS, size=HORIZON)) for _ in range(episodes)]
     assume(any(success for _, success in data))
-    bonus = count_based_bonus(data, RewardSettings.model_construct(svm_weight=weight, svm_clip=clip))
+    bonus = count_based_bonus(data, FinetuneSettings.model_construct(svm_weight=weight, svm_clip=clip))
     failing, succeeding = best_returns(moves, bonus)
     assert succeeding > failing
 

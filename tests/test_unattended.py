@@ -17,7 +17,7 @@ from commands import ctxrl, ctxrl_json, read_episodes, refusal
 from faults import alive, assert_resumes, descendants, stop_after, wait_until
 from huggingface_hub.constants import HF_HOME
 
-from ctxrl.core import cpus
+from ctxrl.core.utils import cpus
 from ctxrl.datasets.artifact import Artifact
 
 TOY = ("--task", "toy/plain", "--policy", "toy:0.25", "--workers", 1)
@@ -133,8 +133,8 @@ def test_a_worker_that_is_stuck_in_c_dies_with_its_killed_parent(monkeypatch):
 @pytest.mark.parametrize(
     "program",
     [
-        "from ctxrl.backends.attendants import hooks; hooks._run('', 'sleep 600 & touch mark; wait', {}, 2)",
-        "from ctxrl.cli import demo; "
+        "from ctxrl.backends.robots import hooks; hooks._run('', 'sleep 600 & touch mark; wait', {}, 2)",
+        "from ctxrl.pipeline import demo; "
         "demo._run_command(demo.RunOptions(), 'eval', 'toy:0', '--task=toy/hangs-once')",
     ],
     ids=["hook", "stage"],

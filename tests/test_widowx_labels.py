@@ -14,14 +14,14 @@ from pathlib import Path
 import chat_server
 import h5py
 import pytest
-from arms import keys, on_arm, outcomes, rig_file, stand_in, steps
+from arms import arm_file, keys, on_arm, outcomes, stand_in, steps
 from commands import CTXRL, read_episodes, refusal
 
-from ctxrl.cli import evaluate, label
 from ctxrl.core.errors import CtxrlError, UsageError
 from ctxrl.datasets.artifact import Artifact
 from ctxrl.datasets.lineage import training_episodes
 from ctxrl.datasets.store import Store
+from ctxrl.pipeline.commands import EvaluateOptions, LabelOptions
 
 
 class Terminal:
@@ -71,13 +71,13 @@ def in_terminal(arguments, status=0, stdin=""):
 
 
 def relabel(**options):
-    return label.run(label.Options(store="run", **options))
+    return LabelOptions(store="run", **options).run()
 
 
 def test_an_operator_labels_by_key_and_loses_nothing_by_stopping():
     with stand_in() as server:
         command = (
-            f"collect --task {server.url} --prompt reach --policy - --arm {rig_file()} --episodes 4 --out run"
+            f"collect --task {server.url} --prompt reach --policy - --arm {arm_file()} --episodes 4 --out run"
         )
         with in_terminal(command, status=130, stdin="random\n") as terminal:
             terminal.answer("sends the arm to its start pose", "x")
@@ -109,7 +109,7 @@ def test_an_operator_labels_by_key_and_loses_nothing_by_stopping():
 
 def test_a_key_ends_an_episode_under_way():
     with stand_in(speed=10.0) as server:
-        arm = rig_file(max_steps=3000)
+        arm = arm_file(max_steps=3000)
         command = f"collect --task {server.url} --prompt reach --policy random --arm {arm} --out run"
         with in_terminal(command, status=130) as terminal:
             for index, key in enumerate("sq"):
@@ -187,24 +187,20 @@ def test_a_vlm_judges_from_a_picture_and_is_asked_again_after_nonsense(monkeypat
         on_arm(server, episodes=3, label_cmd=None, label_vlm="openai:judge")
     assert [
         (found["outcome"], found["labelled_by"], found["label_model"]) for found in read_episodes("run")
-    ] == [
-        ("success", "model", "judge"),
-        ("failure", "model", "judge"),
-        ("unknown", "", ""),
-    ]
+    ] == [("success", "model", "judge"), ("failure", "model", "judge"), ("unknown", "", "")]
     assert len(chat_server.images(requests[0])) == 1 and '"reach"' in chat_server.text(requests[0])
 
 
 def test_a_correction_keeps_the_earlier_label_and_reaches_the_results():
     with stand_in() as server:
-        assert on_arm(server, evaluate, episodes=3)["success_rate"] == 1
+        assert on_arm(server, EvaluateOptions, episodes=3)["success_rate"] == 1
         before = Artifact.open("run").digest()
         relabel(episode=[0], outcome="failure")
         relabel(episode=[1], label_cmd="echo discard")
         results = Artifact.open("run").manifest.results
         assert (results["success_rate"], results["discarded"], results["corrections"]) == (0.5, 1, 2)
         assert Artifact.open("run").digest() != before
-        assert on_arm(server, evaluate, episodes=3) == {"path": str(Path("run").absolute()), **results}
+        assert on_arm(server, EvaluateOptions, episodes=3) == {"path": str(Path("run").absolute()), **results}
     assert len(steps(server)) == 12
     assert outcomes() == [(0, "failure", 4), (1, "discarded", 4), (2, "success", 4)]
     corrected = read_episodes("run")[0]

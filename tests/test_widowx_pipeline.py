@@ -11,18 +11,25 @@ import chat_server
 import numpy as np
 import pytest
 import tiny_pi05 as tiny
-from arms import PATIENT, keys, on_arm, outcomes, rig_file, stand_in, steps
+from arms import PATIENT, arm_file, keys, on_arm, outcomes, stand_in, steps
 from commands import read_episodes
 from serving import stock_server
 
-from ctxrl.backends.envs import resolve_tasks
-from ctxrl.backends.envs.widowx.rig import NAMED, Actions, Rig, read_rig
-from ctxrl.backends.policies.openpi.libero import state_vector
-from ctxrl.cli import collect, evaluate, finetune, pretrain, search_prompts, train_disc
+from ctxrl.backends.openpi_keys import state_vector
+from ctxrl.backends.robots.widowx.config import NAMED, Actions, ArmConfig, read_arm_config
+from ctxrl.backends.tasks import resolve_tasks
 from ctxrl.cli.app import app
 from ctxrl.core.errors import UsageError
 from ctxrl.datasets.artifact import Artifact
 from ctxrl.datasets.lineage import training_episodes
+from ctxrl.pipeline.commands import (
+    CollectOptions,
+    EvaluateOptions,
+    FinetuneOptions,
+    PretrainOptions,
+    SearchPromptsOptions,
+    TrainDiscOptions,
+)
 
 ROOT = Path(__file__).parents[1]
 CLOSING = '[[waypoints]]\nto = [0.3, 0.05, 0.15]\nspread = [0.02, 0.02, 0]\ngripper = "closed"\n'
@@ -39,7 +46,7 @@ def test_close_narrows_the_fingers_under_every_convention_and_opposite_ones_neve
                 policy="scripted",
                 episodes=1,
                 out=name,
-                arm=rig_file(f'actions = "{name}"\n{CLOSING}'),
+                arm=arm_file(f'actions = "{name}"\n{CLOSING}'),
             )
             (episode,) = read_episodes(name)
             assert (episode["actions"][:, 6] == closed).all()
@@ -59,8 +66,8 @@ def test_the_mapping_on_paper():
         "robot_tip": ["z", 5, {"of": "gripper", "scale": -2, "offset": 1}],
         "pi0": ["x", "y", "z", "yaw"],
     }
-    rig = Rig(state=state, cameras={"a_image": "blank", "b_image": "/one", "c_image": "/two"})
-    obs = rig.observation(
+    config = ArmConfig(state=state, cameras={"a_image": "blank", "b_image": "/one", "c_image": "/two"})
+    obs = config.observation(
         np.array([0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.25]), np.array([[[[1] * 3]], [[[2] * 3]]])
     )
     np.testing.assert_allclose(obs["robot_tip"], [0.3, 5, 0.5])
@@ -87,7 +94,7 @@ def test_the_mapping_on_paper():
 def test_a_bad_arm_file_is_explained(text, message):
     Path("arm.toml").write_text(text)
     with pytest.raises(UsageError, match=message):
-        read_rig(Path("arm.toml"))
+        read_arm_config(Path("arm.toml"))
 
 
 def test_an_arm_needs_a_host_and_a_prompt_and_its_options_need_an_arm():
@@ -96,34 +103,34 @@ def test_an_arm_needs_a_host_and_a_prompt_and_its_options_need_an_arm():
             resolve_tasks([spec])
     with stand_in() as server, pytest.raises(UsageError, match="--prompt"):
         on_arm(server, prompt=None)
-    for command, option in ((collect, {"dry_run": True}), (search_prompts, {"prompt": "reach"})):
+    for command, option in ((CollectOptions, {"dry_run": True}), (SearchPromptsOptions, {"prompt": "reach"})):
         with pytest.raises(UsageError, match="is for a real arm"):
-            command.run(command.Options(task=["toy/plain"], policy="random", **option))
+            command(task=["toy/plain"], policy="random", **option).run()
 
 
 def test_later_stages_inherit_the_arm_its_prompt_and_its_limits():
-    rig = rig_file(f"[limits]\nstep_metres = 0.004\n{CLOSING}")
+    config = arm_file(f"[limits]\nstep_metres = 0.004\n{CLOSING}")
     inherited = {"task": [], "prompt": None, "policy": None, "arm": None}
     with stand_in() as server:
-        on_arm(server, policy="scripted", episodes=4, arm=rig, label_cmd=ALTERNATING, out="demos")
-        pretrain.run(pretrain.Options(stores=["demos"], updates=3, out="base"))
+        on_arm(server, policy="scripted", episodes=4, arm=config, label_cmd=ALTERNATING, out="demos")
+        PretrainOptions(stores=["demos"], updates=3, out="base").run()
         on_arm(server, **inherited | {"policy": "base"}, episodes=4, label_cmd=ALTERNATING, out="rollouts")
-        train_disc.run(train_disc.Options(stores=["rollouts"], updates=3, out="disc"))
+        TrainDiscOptions(stores=["rollouts"], updates=3, out="disc").run()
         learning = {"algo": "residual", "steps": 16, "round_episodes": 2, "label_cmd": ALTERNATING}
-        tuned = on_arm(server, finetune, **inherited, **learning, artifact="disc", out="tuned")
+        tuned = on_arm(server, FinetuneOptions, **inherited, **learning, artifact="disc", out="tuned")
         assert (tuned["env_steps"], tuned["reused_env_steps"]) == (16, 16)
-        assert on_arm(server, evaluate, **inherited, artifact="tuned", episodes=1)["episodes"] == 1
+        assert on_arm(server, EvaluateOptions, **inherited, artifact="tuned", episodes=1)["episodes"] == 1
         assert {episode["prompt"] for episode in read_episodes("run")} == {"reach"}
         assert len(steps(server)) == 52 and np.abs(steps(server)[:, :3]).max() <= 0.004
 
         server.commands.clear()
         with pytest.raises(UsageError, match="labelled for 'reach', not 'wave'"):
-            on_arm(server, finetune, **inherited | {"prompt": "wave"}, artifact="disc", out="other")
+            on_arm(server, FinetuneOptions, **inherited | {"prompt": "wave"}, artifact="disc", out="other")
         with pytest.raises(UsageError, match=r"policy acts in .* -1 open.* takes .* \+1 open"):
-            on_arm(server, policy="base", arm=rig_file("[actions]\nopen = 1\nclosed = -1"), out="other")
+            on_arm(server, policy="base", arm=arm_file("[actions]\nopen = 1\nclosed = -1"), out="other")
         shutil.rmtree("demos")
         with pytest.raises(UsageError, match="runs that set the limits"):
-            on_arm(server, evaluate, **inherited | {"prompt": "reach"}, artifact="base", out="other")
+            on_arm(server, EvaluateOptions, **inherited | {"prompt": "reach"}, artifact="base", out="other")
         assert not server.commands
 
 
@@ -136,7 +143,7 @@ def test_a_search_shows_its_vlm_stored_frames_and_moves_only_for_episodes(monkey
     with chat_server.serving(answer, monkeypatch) as requests, stand_in() as server:
         search = {"vlm": "openai:coach", "preset": "paper", "rounds": 1, "candidates": 1, "rollouts": 1}
         hook = '[ "$CTXRL_PROMPT" = "$CTXRL_GOAL" ] && echo failure || echo success'
-        result = on_arm(server, search_prompts, label_cmd=hook, **search)
+        result = on_arm(server, SearchPromptsOptions, label_cmd=hook, **search)
     assert [trial["prompt"] for trial in result["pool"]] == ["go to the disc"]
     assert keys(server) == ["init", *["reset", *["step_action"] * 4] * 2]
     assert len(set(chat_server.images(requests[0]))) > 1

@@ -12,21 +12,21 @@ from pathlib import Path
 import lz4.frame
 import numpy as np
 import pytest
-from arms import keys, on_arm, outcomes, rig_file, stand_in, steps
+from arms import arm_file, keys, on_arm, outcomes, stand_in, steps
 from commands import CTXRL, read_episodes
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
-from ctxrl.backends.envs import make_env, resolve_tasks
-from ctxrl.backends.envs.widowx import link, wire
-from ctxrl.backends.envs.widowx.guard import Guard
-from ctxrl.backends.envs.widowx.rig import Limits
-from ctxrl.backends.envs.widowx.stand_in import StandIn
 from ctxrl.backends.policies.uniform import RandomPolicy
-from ctxrl.cli import finetune
+from ctxrl.backends.robots.widowx import link, wire
+from ctxrl.backends.robots.widowx.config import Limits
+from ctxrl.backends.robots.widowx.guard import Guard
+from ctxrl.backends.robots.widowx.stand_in import StandIn
+from ctxrl.backends.tasks import make_env, resolve_tasks
 from ctxrl.core.errors import BusyError, CtxrlError, UsageError
 from ctxrl.core.protocols import View
+from ctxrl.pipeline.commands import FinetuneOptions
 
 EPISODE = ["reset", *["step_action"] * 4]
 
@@ -49,7 +49,7 @@ def acting(monkeypatch, action):
 )
 def test_a_fault_stops_all_commands_and_a_person_can_resume(fault, timing, message, sent, monkeypatch):
     acting(monkeypatch, lambda: [0, 1, 0, 0, 0, 0, -1])
-    arm = rig_file("[limits]\nlag_metres = 0.05", timing=f"[timing]\n{timing}")
+    arm = arm_file("[limits]\nlag_metres = 0.05", timing=f"[timing]\n{timing}")
     with stand_in(fault=fault, fault_after=6) as server:
         with pytest.raises(CtxrlError, match=message):
             on_arm(server, episodes=3, arm=arm)
@@ -60,7 +60,7 @@ def test_a_fault_stops_all_commands_and_a_person_can_resume(fault, timing, messa
 
         kept = {path: path.read_bytes() for path in Path("run/episodes").iterdir()}
         server.commands.clear()
-        result = on_arm(server, episodes=3, arm=rig_file("[limits]\nlag_metres = 0.05"))
+        result = on_arm(server, episodes=3, arm=arm_file("[limits]\nlag_metres = 0.05"))
     assert keys(server) == ["init", *EPISODE, *EPISODE]
     assert (result["successes"], result["aborted"]) == (3, 1)
     assert all(path.read_bytes() == content for path, content in kept.items())
@@ -87,7 +87,7 @@ def test_a_policy_that_hesitates_does_not_act_on_its_old_picture(monkeypatch):
     delays = iter([0.6, 0, 0.6])  # The first is its warm-up.
     acting(monkeypatch, lambda: [time.sleep(next(delays)) or 0] * 7)
     with stand_in() as server, pytest.raises(CtxrlError, match="stale"):
-        on_arm(server, arm=rig_file(timing="[timing]\nstale = 0.5"))
+        on_arm(server, arm=arm_file(timing="[timing]\nstale = 0.5"))
     assert (len(steps(server)), outcomes()) == (1, [(0, "aborted", 1)])
 
 
@@ -105,7 +105,7 @@ def test_a_signal_stops_all_commands(stop, status):
             return reply
 
     with stand_in(kind=Signalling) as server:
-        options = f"--task {server.url} --prompt reach --policy random --arm {rig_file()} --out run"
+        options = f"--task {server.url} --prompt reach --policy random --arm {arm_file()} --out run"
         command = [*CTXRL, "collect", *options.split(), "--reset-cmd", "true", "--label-cmd", "echo failure"]
         with subprocess.Popen(
             command, stderr=subprocess.PIPE, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)
@@ -158,7 +158,7 @@ def test_wild_actions_stay_within_the_limits_and_are_stored_as_executed(monkeypa
     acting(monkeypatch, lambda: [1e9, -50, -3, 0, 0, 80, 7])
     limits = "[limits]\nlow = [0.2, -0.05, 0.1]\nhigh = [0.35, 0.1, 0.18]\nturn_radians = 0.4"
     with stand_in() as server:
-        on_arm(server, episodes=1, arm=rig_file(limits))
+        on_arm(server, episodes=1, arm=arm_file(limits))
     moved = [[0.03, -0.03, -0.03, 0, 0, 0.15, 0], [0.02, -0.02, -0.02, 0, 0, 0.15, 0], [0] * 7, [0] * 7]
     np.testing.assert_allclose(steps(server), moved, atol=1e-12)
     np.testing.assert_allclose(read_episodes("run")[0]["actions"][1], [2 / 3, -2 / 3, -2 / 3, 0, 0, 1, 1])
@@ -209,7 +209,7 @@ def test_only_a_stand_in_is_driven_faster_than_5_hz():
             return {key: value for key, value in super().answer(request).items() if key != wire.SPEED}
 
     with stand_in(kind=Real) as server:
-        on_arm(server, episodes=1, arm=rig_file(max_steps=6))
+        on_arm(server, episodes=1, arm=arm_file(max_steps=6))
     times = [command["time"] for command in server.commands if "action" in command]
     assert 0.19 < np.median(np.diff(times)) < 0.3
 
@@ -269,27 +269,29 @@ def test_messages_are_in_the_server_s_dialect():
 def test_with_no_settings_the_gripper_stays_above_the_table(monkeypatch):
     acting(monkeypatch, lambda: [0, 0, -1, 0, 0, 0, -1])
     with stand_in() as server:
-        on_arm(server, episodes=1, arm=rig_file(max_steps=10))
+        on_arm(server, episodes=1, arm=arm_file(max_steps=10))
     assert steps(server)[:, 2].sum() == pytest.approx(-0.15)  # From the start's height down to 0.
 
 
 @pytest.mark.parametrize("fault", ["overload", "silent-camera"])
 def test_a_server_that_rebuilds_the_robot_is_noticed_and_gets_no_further_step(fault):
     with stand_in(fault=fault, fault_after=2) as server, pytest.raises(CtxrlError, match="stand clear"):
-        on_arm(server, episodes=2, arm=rig_file(timing="[timing]\nreply = 1\nstale = 10"))
+        on_arm(server, episodes=2, arm=arm_file(timing="[timing]\nreply = 1\nstale = 10"))
     assert keys(server).index("rebuild") == len(keys(server)) - 1
     assert [outcome for _, outcome, _ in outcomes()] == ["aborted"]
 
 
 def test_finetuning_an_arm_keeps_to_its_budget():
     with stand_in() as server:
-        on_arm(server, finetune, steps=12, algo="residual", arm=rig_file(max_steps=12))
+        on_arm(server, FinetuneOptions, steps=12, algo="residual", arm=arm_file(max_steps=12))
     assert len(steps(server)) == 12
 
 
 def test_a_residual_leaves_an_action_past_1_alone_if_the_arm_allows_it(monkeypatch):
     acting(monkeypatch, lambda: [0, 2.5, 0, 0, 0, 0, -1])
-    arm = rig_file("[actions]\nmetres = 0.01")
+    arm = arm_file("[actions]\nmetres = 0.01")
     with stand_in() as server:
-        on_arm(server, finetune, steps=8, algo="residual", opening_episodes=1, round_episodes=1, arm=arm)
+        on_arm(
+            server, FinetuneOptions, steps=8, algo="residual", opening_episodes=1, round_episodes=1, arm=arm
+        )
     np.testing.assert_allclose(steps(server)[:, 1], [0.025] * 8, atol=0.003)

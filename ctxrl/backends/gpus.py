@@ -6,7 +6,6 @@ import logging
 import math
 import os
 import re
-import subprocess
 import time
 import uuid
 from typing import NamedTuple
@@ -18,7 +17,7 @@ log = logging.getLogger(__name__)
 RENDER_ON = "CTXRL_RENDER_ON"  # For workers: a card's UUID, or SOFTWARE.
 SOFTWARE = "software"
 RENDERER_BYTES = 0.6e9
-SECONDS_BETWEEN_LOOKS = 5.0
+POLLING_SECONDS = 5.0
 
 
 class Request(NamedTuple):
@@ -107,14 +106,18 @@ def card_name(identity: bytes) -> str:
 
 def memory() -> dict[str, Memory]:
     """By UUID. CUDA would say only through a context, which itself takes half a gigabyte."""
-    query = ["nvidia-smi", "--query-gpu=uuid,memory.free,memory.total", "--format=csv,noheader,nounits"]
+    import pynvml
+
+    found = {}
     try:
-        table = subprocess.run(query, stdin=subprocess.DEVNULL, capture_output=True, text=True).stdout
-    except OSError as error:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
         log.warning("cannot check for free GPU memory: %s", error)
-        return {}
-    rows = re.findall(r"^(GPU-\S+), (\d+), (\d+)$", table, re.MULTILINE)
-    return {card: Memory(int(free) * 2**20, int(total) * 2**20) for card, free, total in rows}
+    for card in visible():
+        with contextlib.suppress(pynvml.NVMLError):
+            memory = pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(card))
+            found[card] = Memory(memory.free, memory.total)
+    return found
 
 
 def _await_room(request: Request, need: float) -> int:
@@ -139,4 +142,4 @@ def _await_room(request: Request, need: float) -> int:
         if not announced:
             log.warning("%s; waiting up to %g seconds", problem, request.wait)
         announced = True
-        time.sleep(min(SECONDS_BETWEEN_LOOKS, left))
+        time.sleep(min(POLLING_SECONDS, left))

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from ctxrl.backends.devices import choose_device
 from ctxrl.backends.hub import PROCESSOR_FILES, load_pretrained, pinned
 from ctxrl.core.errors import UsageError
+from ctxrl.core.nets.vision import Encoders
 from ctxrl.core.settings import NO_ENCODER
-from ctxrl.core.vision import Encoders
 
 SIDE = 128
 GRID = 2  # Features are pooled to this many cells a side, so that they still say where things are.

@@ -1,67 +1,86 @@
 """The `ctxrl` program: its commands, and how every fault becomes one line and an exit status."""
 
+import json
 import logging
 import os
 import sys
+from collections.abc import Callable
 from importlib.metadata import version
-from typing import Annotated, NoReturn
+from operator import itemgetter
+from typing import Annotated, Any, NoReturn
 
 import typer
 
-from ctxrl.cli import (
-    collect,
-    compare,
-    demo,
-    doctor,
-    evaluate,
-    export,
-    finetune,
-    label,
-    pretrain,
-    report,
-    search_prompts,
-    serve,
-    store,
-    store_export,
-    store_import,
-    tasks,
-    train_disc,
-    widowx,
-)
-from ctxrl.cli.output import StderrHandler, path_only
-from ctxrl.cli.parsing import as_command
+from ctxrl.cli import output
+from ctxrl.cli.flags import Sectioned, as_command
 from ctxrl.cli.process import prepare_process
-from ctxrl.cli.serving import as_server
 from ctxrl.core.errors import CtxrlError
+from ctxrl.core.utils.progress import log_to_stderr
+from ctxrl.pipeline import commands
+from ctxrl.pipeline.options import Command, NoResult
 
 log = logging.getLogger("ctxrl")
 
+Run = Callable[[Command, bool], None]
+
+
+class ShortfallError(CtxrlError):
+    """The work is done, and its result is below what was asked for."""
+
+    exit_status = 3
+
+
+def _printing(show: Callable[[Any], str] = itemgetter("path"), counts: bool = False) -> Run:
+    """A command that `counts` episodes has failed if any is missing for an error."""
+
+    def run(options: Command, as_json: bool) -> None:
+        stdout, sys.stdout = sys.stdout, sys.stderr  # Libraries print there, and Ray does so at any time.
+        result = options.run()
+        print(json.dumps(result) if as_json else show(result), file=stdout, flush=True)
+        if counts and result["errors"]:
+            raise CtxrlError(
+                f"{result['errors']} episodes ended in error, and count as neither success nor failure"
+            )
+        if result.get("passed") is False:
+            raise ShortfallError(f"{result['successes']} of {result['episodes']} is below --min-success")
+        if result.get("faults"):
+            raise CtxrlError(f"{result['faults']} of the checks found a fault")
+
+    return run
+
+
+def _serving(options: Command, as_json: bool) -> None:
+    address, serve = options.run()
+    print(json.dumps(address) if as_json else address["url"], flush=True)
+    serve()
+
+
 app = typer.Typer(rich_markup_mode=None, pretty_exceptions_enable=False)
-for _name, _module in {
-    "demo": demo,
-    "collect": collect,
-    "pretrain": pretrain,
-    "search-prompts": search_prompts,
-    "train-disc": train_disc,
-    "finetune": finetune,
-    "eval": evaluate,
-    "label": label,
-    "report": report,
-    "export": export,
-}.items():
-    app.command(_name)(as_command(_module.run, path_only, counts=_module in (collect, evaluate)))
-app.command("compare")(as_command(compare.run, compare.show))
-app.command("serve")(as_server(serve.prepare))
-app.command("doctor")(as_command(doctor.run, doctor.show))
-app.command("tasks")(as_command(tasks.run, tasks.show))
 _store = typer.Typer(help="Look into, import and export episode stores.", rich_markup_mode=None)
-_store.command("info")(as_command(store.info, store.show))
-_store.command("import")(as_command(store_import.run, path_only))
-_store.command("export")(as_command(store_export.run, path_only))
-app.add_typer(_store, name="store")
 _widowx = typer.Typer(help="Set up a WidowX arm, or stand in for one.", rich_markup_mode=None)
-_widowx.command("home")(as_command(widowx.home, widowx.show_state))
-_widowx.command("stand-in")(as_server(widowx.stand_in))
+for _group, _name, _options, _run in (
+    (app, "demo", commands.DemoOptions, _printing()),
+    (app, "collect", commands.CollectOptions, _printing(counts=True)),
+    (app, "pretrain", commands.PretrainOptions, _printing()),
+    (app, "search-prompts", commands.SearchPromptsOptions, _printing()),
+    (app, "train-disc", commands.TrainDiscOptions, _printing()),
+    (app, "finetune", commands.FinetuneOptions, _printing()),
+    (app, "eval", commands.EvaluateOptions, _printing(counts=True)),
+    (app, "label", commands.LabelOptions, _printing()),
+    (app, "report", commands.ReportOptions, _printing()),
+    (app, "export", commands.ExportOptions, _printing()),
+    (app, "compare", commands.CompareOptions, _printing(output.show_comparison)),
+    (app, "serve", commands.ServeOptions, _serving),
+    (app, "doctor", commands.DoctorOptions, _printing(output.show_checks)),
+    (app, "tasks", commands.TasksOptions, _printing(output.show_tasks)),
+    (_store, "info", commands.StoreInfoOptions, _printing(output.show_store)),
+    (_store, "import", commands.StoreImportOptions, _printing()),
+    (_store, "export", commands.StoreExportOptions, _printing()),
+    (_widowx, "home", commands.WidowxHomeOptions, _printing(output.show_arm_state)),
+    (_widowx, "stand-in", commands.WidowxStandInOptions, _serving),
+):
+    _group.command(_name, cls=Sectioned)(as_command(_options, _run))
+app.add_typer(_store, name="store")
 app.add_typer(_widowx, name="widowx")
 
 
@@ -86,12 +105,12 @@ def _stop(status: int, message: str) -> NoReturn:
 
 
 def main() -> NoReturn:
-    log.addHandler(StderrHandler())
-    log.setLevel(logging.INFO)
-    log.propagate = False
+    log_to_stderr()
     prepare_process()
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="ctxrl", standalone_mode=False))
+    except NoResult:
+        sys.exit(0)
     except CtxrlError as error:
         _stop(error.exit_status, str(error))
     except typer.TyperException as error:

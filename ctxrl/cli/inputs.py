@@ -6,19 +6,27 @@ import sys
 from collections.abc import Sequence
 
 from ctxrl.core.errors import UsageError
+from ctxrl.pipeline.options import Command
 
 LONGEST_INPUT = 1 << 20
-# What takes seconds to import. An optimiser brings in the second.
-FOR_ACTING, FOR_TRAINING = ("torch",), ("torch", "torch._dynamo")
 
 
-def expand_stdin(given: Sequence[str], meanwhile: Sequence[str] = ()) -> list[str]:
-    """Replace `-` by the lines of standard input, importing the modules `meanwhile` while they are to come.
+def with_stdin(options: Command) -> Command:
+    """With the lines of standard input in place of `-`."""
+    for name, value in options.model_dump(include={*options.arguments(), "policy"}).items():
+        if value == "-":
+            if len(lines := _read_lines(options.slow_imports)) > 1:
+                raise UsageError(f"standard input holds {len(lines)} lines, but this command takes one path")
+            options = options.model_copy(update={name: lines[0]})
+        elif isinstance(value, list) and "-" in value:
+            lines = _read_lines(options.slow_imports)
+            paths = [path for item in value for path in (lines if item == "-" else [item])]
+            options = options.model_copy(update={name: paths})
+    return options
 
-    Call it before loading a model: all stages of a pipeline start at once.
-    """
-    if "-" not in given:
-        return list(given)
+
+def _read_lines(meanwhile: Sequence[str]) -> list[str]:
+    """All stages of a pipeline start at once, so this one imports `meanwhile` while the lines are to come."""
     for module in meanwhile:
         if sys.stdin and not select.select([sys.stdin], [], [], 0)[0]:
             importlib.import_module(module)
@@ -32,11 +40,4 @@ def expand_stdin(given: Sequence[str], meanwhile: Sequence[str] = ()) -> list[st
         )
     if len(content) > LONGEST_INPUT or lines[0].startswith("{") or b"\0" in content:
         raise UsageError("standard input should hold an artifact's path; drop --json from the stage before")
-    return [path for item in given for path in (lines if item == "-" else [item])]
-
-
-def one_input(given: str, meanwhile: Sequence[str] = ()) -> str:
-    paths = expand_stdin([given], meanwhile)
-    if len(paths) > 1:
-        raise UsageError(f"standard input holds {len(paths)} lines, but this command takes one path")
-    return paths[0]
+    return lines

@@ -1,56 +1,46 @@
-"""Results go to standard output, and everything else to standard error."""
+"""Results as text, for standard output."""
 
-import json
-import logging
-import sys
-from collections.abc import Callable, Sequence
-from typing import Any, TextIO
+from typing import Any
 
-from ctxrl.core.errors import CtxrlError
+from ctxrl.core.utils.progress import as_text
+from ctxrl.reports.tables import score_cells, table
 
 
-class ShortfallError(CtxrlError):
-    """The work is done, and its result is below what was asked for."""
-
-    exit_status = 3
-
-
-def as_text(line: str) -> str:
-    """Control characters spelled out, so that a prompt or a path cannot steer the terminal."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in line)
-
-
-class StderrHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time, because a progress bar stands in for sys.stderr while it runs.
-        print(as_text(record.getMessage()), file=sys.stderr, flush=True)
-
-
-def path_only(result: dict[str, Any]) -> str:
-    return result["path"]
-
-
-def print_result(
-    result: dict[str, Any], show: Callable[[dict[str, Any]], str], as_json: bool, to: TextIO, counts: bool
-) -> None:
-    print(json.dumps(result) if as_json else show(result), file=to, flush=True)
-    if result.get("errors") and counts:
-        raise CtxrlError(
-            f"{result['errors']} episodes ended in error, and count as neither success nor failure"
+def show_comparison(result: dict[str, Any]) -> str:
+    lines = []
+    for side in "ab":
+        unpaired = result[side]["unpaired"]
+        lines.append(
+            f"{side.upper()}: {result[side]['path']}" + (f" ({unpaired} unpaired)" if unpaired else "")
         )
-    if result.get("passed") is False:
-        raise ShortfallError(f"{result['successes']} of {result['episodes']} is below --min-success")
-    if result.get("faults"):
-        raise CtxrlError(f"{result['faults']} of the checks found a fault")
+    if result["a"]["physics"] != result["b"]["physics"]:
+        a, b = (" and ".join(result[side]["physics"]) for side in "ab")
+        lines.append(f"A ran on {a}, and B on {b}.")
+        lines.append("Their rates are comparable, but one policy can end an episode differently on each.")
+    rows = [["task", "A", "B", "pairs", "only A", "only B", "B - A", "95% interval", "p"]]
+    for name, compared in (
+        result["per_task"] | ({"all": result} if len(result["per_task"]) > 1 else {})
+    ).items():
+        rates = [score_cells(compared[side])[0] for side in "ab"]
+        counts = [str(compared[key]) for key in ("pairs", "only_a", "only_b")]
+        difference, low, high = (f"{value:+.1%}" for value in (compared["difference"], *compared["ci95"]))
+        rows.append([name, *rates, *counts, difference, f"{low} to {high}", f"{compared['p_value']:.2g}"])
+    return "\n".join(map(as_text, lines + table(rows)))
 
 
-def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+def show_checks(result: dict[str, Any]) -> str:
+    rows = [["ok" if entry["ok"] else "FAULT", entry["check"], entry["detail"]] for entry in result["checks"]]
+    return "\n".join(map(as_text, table(rows)))
 
 
-def score_cells(scored: dict[str, Any]) -> list[str]:
-    """The success rate, the counts and the interval of an evaluation."""
-    rate, (low, high) = scored["success_rate"], scored["ci95"]
-    counts = f"{scored['successes']}/{scored['episodes']}"
-    return ["-" if rate is None else f"{rate:.0%}", counts, f"{low:.0%} to {high:.0%}"]
+def show_tasks(result: dict[str, Any]) -> str:
+    return "\n".join(f"{task['task']}\t{task['alias']}\t{task['instruction']}" for task in result["tasks"])
+
+
+def show_store(result: dict[str, Any]) -> str:
+    rows = [[key, str(value)] for key, value in result.items() if key != "tasks"]
+    return "\n".join(map(as_text, table(rows + [["task", name] for name in result["tasks"]])))
+
+
+def show_arm_state(result: dict[str, Any]) -> str:
+    return "\n".join(table([[axis, f"{value:+.3f}"] for axis, value in result["state"].items()]))

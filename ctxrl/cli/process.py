@@ -6,7 +6,7 @@ import sys
 import threading
 from typing import Any
 
-from ctxrl.core.cpus import limit_threads
+from ctxrl.core.utils.cpus import limit_threads
 
 STANDARD_ERROR = 2
 
@@ -17,8 +17,6 @@ def prepare_process() -> None:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
     limit_threads()
-    # Threads that spin while they wait run a hundred times slower on a machine that others use.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # Left alone, SIGTERM would skip every `finally`.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     sys.unraisablehook = _insist_on_stopping

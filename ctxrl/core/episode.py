@@ -117,7 +117,7 @@ class Episode:
     init_state: np.ndarray
     actions: np.ndarray  # [steps, action]
     states: np.ndarray  # [steps, state], each from before its action
-    obs_steps: np.ndarray  # [looks], the step that each row of `obs` precedes
+    obs_steps: np.ndarray  # [observations], the step that each row of `obs` precedes
     obs: Arrays = field(default_factory=dict)
     decisions: Arrays = field(default_factory=dict)  # `steps`, and what the policy kept at each
     captions: list[str] = field(default_factory=list)  # A demonstrator's, one per step
@@ -130,7 +130,7 @@ class Episode:
         return np.searchsorted(self.obs_steps, self.decisions["steps"])
 
     def chunks(self, horizon: int) -> np.ndarray:
-        """[looks, horizon, action]: what followed each observation. The last action fills in past the end."""
+        """[observations, horizon, action]: what followed each one. The last action fills in past the end."""
         return self.actions[np.minimum(self.obs_steps[:, None] + np.arange(horizon), len(self.actions) - 1)]
 
 

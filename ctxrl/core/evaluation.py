@@ -11,9 +11,9 @@ import numpy as np
 
 from ctxrl.core.episode import EpisodeStore, Plan, Summary
 from ctxrl.core.errors import UsageError
-from ctxrl.core.progress import progress
 from ctxrl.core.protocols import Demonstrator, Policy, Task
-from ctxrl.core.rollout import Rollouts
+from ctxrl.core.rollout.engine import Rollouts
+from ctxrl.core.utils.progress import progress
 
 log = logging.getLogger(__name__)
 
@@ -51,8 +51,9 @@ def run_counted(rollouts: Rollouts, plans: Sequence[Plan], policy: Policy | Demo
 def warn_of_one_start(store: EpisodeStore, summaries: Sequence[Summary], tasks: Sequence[Task]) -> list[str]:
     """Returns the simulated tasks whose episodes all began alike, as when a seed is ignored."""
     alike = []
-    for task in (task for task in tasks if not (task.physical or task.official_starts)):
+    for task in (task for task in tasks if not task.official_starts):
         own = [summary for summary in summaries if summary.task == task.name and summary.labelled]
+        own = [summary for summary in own if not summary.labelled_by]  # A real arm always begins at home.
         starts = (store.read(summary).init_state for summary in own)
         first = next(starts, np.empty(0))
         if len(own) > 1 and first.size and all(np.array_equal(first, start) for start in starts):

@@ -31,12 +31,11 @@ class Task:
     action_convention: str  # Actions under different conventions must never be mixed.
     nouns: tuple[str, ...]  # What a viewer would name in the scene.
     parts: tuple[tuple[str, str], ...] = ()  # Such as ("cabinet", "drawer").
-    physical: bool = False  # A real robot: it cannot tell success, and no worker may drive it.
     # How far a unit of each of the first six actions takes the hand in a step: metres along x, y and z, then
-    # radians about them. With a state as in `slots`, this lets cloning move successes to other layouts.
+    # radians about them. With `object_poses` in the state, this lets cloning move successes to other layouts.
     hand_speeds: tuple[float, ...] = ()
     physics: str = ""  # The engine that simulates it, for episodes to record.
-    # Pairs of slots, a thing's and that of what it rests on: as an episode begins, and once the task is done.
+    # Pairs of an object's number and that of its support: as an episode begins, and once the task is done.
     start_supports: tuple[tuple[int, int], ...] = ()
     goal_supports: tuple[tuple[int, int], ...] = ()
     action_range: tuple[tuple[float, ...], tuple[float, ...]] = ((-1.0,), (1.0,))  # Lowest, and highest.
@@ -57,6 +56,15 @@ class View:
     image_size: int = 256
 
 
+class Encoder(Protocol):
+    """A frozen, pretrained image encoder."""
+
+    name: str
+
+    def __call__(self, frames: np.ndarray) -> np.ndarray:
+        """[frames, height, width, 3] to [frames, features]. A frame seen lately costs nothing again."""
+
+
 class Env(Protocol):
     """One task's world. Images are upright uint8 [height, width, 3], under keys ending in `_image`."""
 
@@ -65,8 +73,8 @@ class Env(Protocol):
     def reset(self, seed: int, official_start: int | None) -> Arrays:
         """Begin from one of the benchmark's start states, or from a fresh layout if None."""
 
-    def step(self, action: np.ndarray, look: bool) -> tuple[Arrays | None, bool]:
-        """Act once. Returns the next observation if `look`, and whether the task is done."""
+    def step(self, action: np.ndarray, observe: bool) -> tuple[Arrays | None, bool]:
+        """Act once. Returns the next observation if `observe`, and whether the task is done."""
 
     def state(self) -> np.ndarray: ...
 
@@ -109,6 +117,15 @@ class NoisePolicy(Policy, Protocol):
 
     def decode(self, obs: Arrays, prompts: Sequence[str], noise: np.ndarray) -> np.ndarray:
         """Actions [batch, chunk, action] from noise [batch, *noise_shape]."""
+
+
+@runtime_checkable
+class PlanningPolicy(NoisePolicy, Protocol):
+    """Predicts further than it executes. openpi's clients expect the whole horizon, and cut it themselves."""
+
+    replan: int
+
+    def plan(self, obs: Arrays, prompts: Sequence[str], noise: np.ndarray) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)
@@ -178,7 +195,38 @@ class WatchingSupervisor(Supervisor, Protocol):
         """Calls and tokens so far."""
 
 
+class ProgressJudge(Protocol):
+    def progress(self, instruction: str, frames: np.ndarray) -> Sequence[float]:
+        """From 0 to 1, for each frame after the first, which shows the start."""
+
+
+# What any policy may add, each with the function that asks for it.
+
+
+@runtime_checkable
+class LimitsPrompts(Protocol):
+    def check_prompt(self, prompt: str) -> None:
+        """Raise UsageError if the prompt is too long."""
+
+
 def check_prompt(policy: object, prompt: str) -> None:
-    """Raise UsageError if the policy has a limit on prompts, and this one is past it."""
-    if check := getattr(policy, "check_prompt", None):
-        check(prompt)
+    if isinstance(policy, LimitsPrompts):
+        policy.check_prompt(prompt)
+
+
+@runtime_checkable
+class ReadsKeys(Protocol):
+    obs_keys: Sequence[str] | None  # The observations that it reads, if it knows.
+
+
+def keys_read_by(policy: object) -> list[str] | None:
+    return list(policy.obs_keys) if isinstance(policy, ReadsKeys) and policy.obs_keys else None
+
+
+@runtime_checkable
+class EncodesFrames(Protocol):
+    encoder: Encoder | None  # It takes this encoder's features in place of frames.
+
+
+def encoder_of(policy: object) -> Encoder | None:
+    return policy.encoder if isinstance(policy, EncodesFrames) else None

@@ -68,12 +68,13 @@ class DemoFile:
             )
 
     def restore(self, name: str, summary: Summary, store: Store) -> None:
-        """Put an exported episode back as it was, without the rows that were filled in between its looks."""
+        """Put an exported episode back as it was, without the rows that were filled in."""
         buffer = io.BytesIO()
         with self._open() as file, h5py.File(buffer, "w") as copy:
-            demo, looks = file[name], file[name]["obs_steps"][()]
+            demo, observed = file[name], file[name]["obs_steps"][()]
             obs = {
-                key: rows[()] if len(rows) == len(looks) else rows[looks] for key, rows in demo["obs"].items()
+                key: rows[()] if len(rows) == len(observed) else rows[observed]
+                for key, rows in demo["obs"].items()
             }
             copy_episode(demo, copy.create_group(DEMO), obs)
             copy[DEMO].attrs[ATTRIBUTES["index"]], copy["data"].attrs["total"] = summary.index, summary.steps

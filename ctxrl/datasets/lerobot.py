@@ -16,8 +16,8 @@ from PIL import Image
 
 from ctxrl.core.episode import Episode
 from ctxrl.core.files import atomic, write_json
+from ctxrl.core.nets.vision import is_proprioception
 from ctxrl.core.protocols import Arrays, is_image
-from ctxrl.core.vision import is_proprioception
 
 Statistics = dict[str, np.ndarray]
 

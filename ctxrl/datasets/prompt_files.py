@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ctxrl.core.errors import UsageError, unknown
 from ctxrl.core.files import read_text, write_text
-from ctxrl.core.prompts.text import tidy_prompt
+from ctxrl.core.prompts import tidy_prompt
 from ctxrl.core.protocols import Trial
 
 log = logging.getLogger(__name__)

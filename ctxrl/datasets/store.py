@@ -19,8 +19,8 @@ import numpy as np
 from ctxrl.core.episode import Episode, Images, Label, Summary, derive_seed
 from ctxrl.core.errors import UsageError
 from ctxrl.core.files import atomic
-from ctxrl.core.frames import LazyFrames
 from ctxrl.core.protocols import Arrays, is_image
+from ctxrl.core.utils.frames import LazyFrames
 
 DEMO = "data/demo_0"
 RENAMED = {"index": "episode", "steps": "num_samples"}

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from ctxrl.backends.envs import demonstrator
 from ctxrl.backends.plugins import find_plugin
 from ctxrl.backends.policies.uniform import RandomPolicy
-from ctxrl.core import per_prompt
+from ctxrl.backends.tasks import demonstrator
 from ctxrl.core.errors import UsageError, nearest
 from ctxrl.core.files import read_json
-from ctxrl.core.protocols import Demonstrator, Policy, Task
+from ctxrl.core.finetune import per_prompt
+from ctxrl.core.methods.registry import LEARNERS
+from ctxrl.core.protocols import Demonstrator, Policy, Task, View
 from ctxrl.datasets.artifact import Artifact
 
 SAVED_IN = "policy"  # The folder, within an artifact.
@@ -88,21 +90,30 @@ def load_saved(directory: Path, device: str) -> Policy:
             from ctxrl.backends.policies.openpi.client import connect_policy
 
             return connect_policy(description["spec"], description["identity"])
-        case "residual" | "steering" | "controller" | "ranker":
-            from ctxrl.backends.vision import encoders
-            from ctxrl.core.learners.choice import load_adapted
-
-            return load_adapted(
-                directory, description, load_saved(directory / "base", device), encoders(device)
-            )
         case per_prompt.FAMILY:
-            return per_prompt.PerPromptPolicy.load(
+            return per_prompt.load_per_prompt(
                 directory, description, lambda member: load_saved(member, device)
             )
-        case family:
-            if plugin := find_plugin("policies", family):
-                return plugin.load(directory, device)
-            raise UsageError(f"{directory} holds a {family!r} policy, which no installed package provides")
+        case family if plugin := find_plugin("policies", family):
+            return plugin.load(directory, device)
+        case _:
+            return _adapted(directory, description, device)
+
+
+def _adapted(directory: Path, description: dict[str, Any], device: str) -> Policy:
+    """A base policy, with a learner's network on top."""
+    from ctxrl.backends.vision import encoders
+
+    for kind in (method.load().policy_type for method in LEARNERS.values()):
+        if kind and kind.network_type.family == description["family"]:
+            base, network = (
+                load_saved(directory / "base", device),
+                kind.network_type.load(directory, encoders(device)),
+            )
+            return kind(base, network, View(**description.get("view", {})))
+    raise UsageError(
+        f"{directory} holds a {description['family']!r} policy, which no installed package provides"
+    )
 
 
 def _pi05(source: str | Path, device: str) -> Policy:

@@ -8,7 +8,7 @@ from urllib.parse import quote, unquote
 import pydantic
 
 from ctxrl.core.errors import UsageError, unknown
-from ctxrl.core.settings import Settings
+from ctxrl.core.settings import Settings, first_fault
 
 
 def split_spec[Options: Settings](spec: str, options: type[Options]) -> tuple[str, Options]:
@@ -37,6 +37,5 @@ def validated[Options: Settings](settings: type[Options], values: Mapping[str, A
     try:
         return settings.model_validate(values)
     except pydantic.ValidationError as invalid:
-        error = invalid.errors()[0]
-        where = " ".join([context, *map(str, error["loc"])])
-        raise UsageError(f"{where}: {error['msg'].removeprefix('Value error, ')}") from None
+        error, reason = first_fault(invalid)
+        raise UsageError(f"{' '.join([context, *map(str, error['loc'])])}: {reason}") from None

@@ -7,12 +7,11 @@ import os
 import pickle
 import signal
 import socket
-import sys
 from typing import Any, Self
 
 from ctxrl.backends.workers.local import LocalWorkers, warn_once
 from ctxrl.core.errors import BusyError, CtxrlError, UsageError, missing_extra
-from ctxrl.core.jobs import Crash, Request
+from ctxrl.core.rollout.jobs import Crash, Request
 
 CONNECTING_SECONDS = 5
 SPARE_STARTS = 3  # Failures in a row, beyond one for each worker, that show the cluster to be unfit.
@@ -32,7 +31,6 @@ def connect(address: str) -> list[int]:
         raise BusyError(f"cannot reach Ray at {address} ({error}); has 'ray start --head' run?") from None
     import ray
 
-    sys.stdout = sys.stderr  # Ray prints the cluster's news there, at any time.
     try:
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:

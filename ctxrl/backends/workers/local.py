@@ -17,7 +17,7 @@ from typing import Any, Self
 
 from ctxrl.backends.children import tethered
 from ctxrl.core.errors import CtxrlError
-from ctxrl.core.jobs import Crash
+from ctxrl.core.rollout.jobs import Crash
 
 log = logging.getLogger(__name__)
 

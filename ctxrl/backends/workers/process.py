@@ -7,10 +7,10 @@ from multiprocessing.connection import Connection
 
 import numpy as np
 
-from ctxrl.backends.envs import make_env
+from ctxrl.backends.tasks import make_env
 from ctxrl.core.errors import CtxrlError
-from ctxrl.core.jobs import Crash, Request
 from ctxrl.core.protocols import Arrays, Env, Task, View
+from ctxrl.core.rollout.jobs import Crash, Request
 
 COST = {"state": 1, "pixels": 8}  # In memory, roughly.
 KEPT_COST = 10

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ctxrl.core.features import Normaliser
+from ctxrl.core.nets.observations import Normaliser
 
 TIME_FREQUENCIES = 8
 

@@ -12,15 +12,15 @@ import torch
 from ctxrl.backends.hub import pinned
 from ctxrl.backends.policies.dit.network import DiffusionTransformer, Shape
 from ctxrl.backends.policies.dit.text import TextEncoder
-from ctxrl.core import flow
 from ctxrl.core.episode import Episode
 from ctxrl.core.errors import UsageError
-from ctxrl.core.features import mlp, state_sizes, state_vectors
 from ctxrl.core.files import write_json
-from ctxrl.core.protocols import Arrays, CloningBatch, View, is_image
-from ctxrl.core.tensors import fingerprint, load_tensors, restore, save_tensors
-from ctxrl.core.threads import use_threads_for
-from ctxrl.core.vision import Encoder, Encoders, is_proprioception
+from ctxrl.core.nets import flow
+from ctxrl.core.nets.observations import mlp, state_sizes, state_vectors
+from ctxrl.core.nets.tensors import fingerprint, load_tensors, restore, save_tensors
+from ctxrl.core.nets.vision import Encoders, is_proprioception
+from ctxrl.core.protocols import Arrays, CloningBatch, Encoder, View, is_image
+from ctxrl.core.utils.threads import use_threads_for
 
 WEIGHTS = "model.safetensors"
 STATE_NOISE, PRECISE_STATE_NOISE = 0.1, 0.03
@@ -47,7 +47,7 @@ class Interface:
 
 
 class DitPolicy:
-    cloning_batch = 256
+    cloning_batch, update_rows = 256, 1024
 
     def __init__(
         self,

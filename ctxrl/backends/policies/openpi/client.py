@@ -14,13 +14,14 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketExce
 from websockets.frames import CloseCode
 from websockets.sync.client import ClientConnection, connect
 
-from ctxrl.backends.envs.libero.catalog import ACTION_CONVENTION
-from ctxrl.backends.envs.widowx.rig import Convention
-from ctxrl.backends.policies.openpi import libero, wire
+from ctxrl.backends import openpi_keys
+from ctxrl.backends.policies.openpi import wire
 from ctxrl.backends.policies.specs import split_spec, validated
-from ctxrl.core import flow
+from ctxrl.backends.robots.widowx.config import Convention
+from ctxrl.backends.sims.panda import ACTION_CONVENTION
 from ctxrl.core.errors import BusyError, CtxrlError, UsageError
 from ctxrl.core.files import write_json
+from ctxrl.core.nets import flow
 from ctxrl.core.protocols import Arrays, ObsMode, View, is_image
 from ctxrl.core.settings import Settings
 
@@ -34,7 +35,7 @@ class Options(Settings):
     retries: int = Field(default=3, ge=0, le=20)
     # What a stock server's policy was trained on, if not LIBERO.
     convention: Convention | None = None
-    state_size: int = Field(default=libero.STATE_SIZE, ge=1, le=libero.STATE_SIZE)
+    state_size: int = Field(default=openpi_keys.STATE_SIZE, ge=1, le=openpi_keys.STATE_SIZE)
 
 
 class Announcement(Settings):
@@ -172,7 +173,7 @@ class RemotePolicy:
             obs = {key: obs[key] for key in wanted if key in obs}
         else:
             is_libero = self.action_convention == ACTION_CONVENTION
-            obs = libero.to_openpi(obs, is_libero, self._link.options.state_size)
+            obs = openpi_keys.to_openpi(obs, is_libero, self._link.options.state_size)
         requests = [
             {key: values[row] for key, values in obs.items()} | {"prompt": prompt} | extras[row]
             for row, prompt in enumerate(prompts)
@@ -188,7 +189,7 @@ class RemotePolicy:
             or not actions.size
         ):
             raise CtxrlError(f"{name} did not answer with actions [steps, size]")
-        if self.action_convention == ACTION_CONVENTION and actions.shape[1] != libero.ACTION_SIZE:
+        if self.action_convention == ACTION_CONVENTION and actions.shape[1] != openpi_keys.ACTION_SIZE:
             raise UsageError(
                 f"{name} gives actions of size {actions.shape[1]}, so it serves no LIBERO policy"
             )

@@ -3,30 +3,21 @@
 import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import numpy as np
 
-from ctxrl.backends.policies.openpi import libero
+from ctxrl.backends import openpi_keys
 from ctxrl.backends.policies.openpi.client import Announcement
-from ctxrl.core import flow
 from ctxrl.core.errors import CtxrlError, UsageError
-from ctxrl.core.jobs import stack
-from ctxrl.core.protocols import Arrays, NoisePolicy, Policy, is_image
+from ctxrl.core.nets import flow
+from ctxrl.core.protocols import Arrays, NoisePolicy, PlanningPolicy, Policy, is_image, keys_read_by
+from ctxrl.core.rollout.jobs import stack
 
 LONGEST_PROMPT = 4096
 LARGEST_FRAME = 2048
 
 Answer = dict[str, Any] | Exception
-
-
-@runtime_checkable
-class Planner(Protocol):
-    """Predicts further than it executes. openpi's clients expect the whole horizon, and cut it themselves."""
-
-    replan: int
-
-    def plan(self, obs: Arrays, prompts: Sequence[str], noise: np.ndarray) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)
@@ -45,15 +36,14 @@ class Query:
 class Service:
     def __init__(self, policy: Policy, seed: int) -> None:
         self._policy, self._rng = policy, np.random.default_rng(seed)
-        keys = getattr(policy, "obs_keys", None)
         self.announcement = Announcement(
             identity=policy.identity,
             obs=policy.view.obs,
             image_size=policy.view.image_size,
-            obs_keys=keys and list(keys),
+            obs_keys=keys_read_by(policy),
             action_convention=policy.action_convention,
             instructions=list(policy.instructions),
-            replan=policy.replan if isinstance(policy, Planner) else None,
+            replan=policy.replan if isinstance(policy, PlanningPolicy) else None,
             noise_shape=policy.noise_shape if isinstance(policy, NoisePolicy) else None,
         )
 
@@ -93,7 +83,7 @@ class Service:
         obs, prompts = stack([query.obs for query in queries]), [query.prompt for query in queries]
         if not isinstance(policy, NoisePolicy):
             return policy.act(obs, prompts, [query.rng for query in queries])["actions"]
-        decode = policy.plan if isinstance(policy, Planner) else policy.decode
+        decode = policy.plan if isinstance(policy, PlanningPolicy) else policy.decode
         return decode(obs, prompts, np.array([query.noise for query in queries], np.float32))
 
     def _observation(self, request: dict[str, Any]) -> Arrays:
@@ -104,10 +94,10 @@ class Service:
             and key not in ("prompt", "noise")
             and isinstance(values, np.ndarray | list)
         }
-        obs = libero.from_openpi(arrays)
+        obs = openpi_keys.from_openpi(arrays)
         keys = self.announcement.obs_keys or list(obs)
         if missing := [key for key in keys if key not in obs]:
-            raise UsageError(f"the request lacks {', '.join(libero.openpi_names(missing))}")
+            raise UsageError(f"the request lacks {', '.join(openpi_keys.openpi_names(missing))}")
         if any(is_image(key) and max(obs[key].shape, default=0) > LARGEST_FRAME for key in keys):
             raise UsageError(f"a frame is over {LARGEST_FRAME} pixels on a side")
         return {key: obs[key] for key in keys}

@@ -17,7 +17,7 @@ from ctxrl.backends.policies.pi05.text import FILE_NAMES, Prompter, find_tokeniz
 from ctxrl.backends.policies.specs import validated
 from ctxrl.core.errors import UsageError
 from ctxrl.core.files import read_json, write_json
-from ctxrl.core.tensors import Tensors, load_tensors, save_tensors
+from ctxrl.core.nets.tensors import Tensors, load_tensors, save_tensors
 
 CHANGED_FILE = "changed.safetensors"
 VALUE_HEAD = "value_head."

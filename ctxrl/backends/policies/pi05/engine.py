@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ctxrl.backends.policies.openpi.libero import ACTION_SIZE, STATE_SIZE, fit
+from ctxrl.backends.openpi_keys import ACTION_SIZE, STATE_SIZE, fit
 from ctxrl.backends.policies.pi05.cache import PrefixCache
 from ctxrl.backends.policies.pi05.network import Network, Prefix
 from ctxrl.backends.policies.pi05.recipe import Recipe
 from ctxrl.backends.policies.pi05.replay import Replayer
 from ctxrl.backends.policies.pi05.text import Tokens
-from ctxrl.core import flow
-from ctxrl.core.features import mlp
+from ctxrl.core.nets import flow
+from ctxrl.core.nets.observations import mlp
+from ctxrl.core.nets.tensors import Tensors
 from ctxrl.core.protocols import Arrays
-from ctxrl.core.tensors import Tensors
 
 PASS_ROWS = 64
 TOKEN_STEP = 8  # Prompts are padded to a multiple, for aligned matrices and few graphs.

@@ -13,7 +13,7 @@ import torch
 from ctxrl.backends import hub
 from ctxrl.core.errors import UsageError
 from ctxrl.core.files import read_json
-from ctxrl.core.tensors import Tensors
+from ctxrl.core.nets.tensors import Tensors
 
 CHECKPOINT_FILES = ("*.json", "*.safetensors", "*.model", "*full_weights.pt", "params/_METADATA")
 SHARD = re.compile(r"-\d+-of-(\d+)")

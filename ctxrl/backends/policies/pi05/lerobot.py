@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ctxrl.backends.policies.openpi.libero import IMAGE_SIZE, STATE_SIZE
+from ctxrl.backends.openpi_keys import IMAGE_SIZE, STATE_SIZE
 from ctxrl.backends.policies.pi05.files import read_map
 from ctxrl.core.errors import UsageError
 

@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 from ctxrl.backends.policies.pi05 import blocks, compiler
 from ctxrl.backends.policies.pi05.weights import VLM
-from ctxrl.core import flow
-from ctxrl.core.tensors import Tensors
+from ctxrl.core.nets import flow
+from ctxrl.core.nets.tensors import Tensors
 
 HIDDEN = -1e30  # Added to the score of a token that must not be attended to.
 

@@ -7,9 +7,9 @@ from typing import Literal
 
 from pydantic import Field
 
-from ctxrl.backends.envs.widowx.rig import Convention
 from ctxrl.backends.hub import pinned
 from ctxrl.backends.policies.specs import join_spec, split_spec
+from ctxrl.backends.robots.widowx.config import Convention
 from ctxrl.core.errors import UsageError
 from ctxrl.core.settings import Settings
 

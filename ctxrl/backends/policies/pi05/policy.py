@@ -11,19 +11,19 @@ import torch
 
 from ctxrl.backends import gpus
 from ctxrl.backends.devices import choose_device
-from ctxrl.backends.envs.libero.catalog import ACTION_CONVENTION
-from ctxrl.backends.policies.openpi.libero import ACTION_SIZE, OBS_KEYS, camera_frames, state_vector
+from ctxrl.backends.openpi_keys import ACTION_SIZE, OBS_KEYS, camera_frames, state_vector
 from ctxrl.backends.policies.pi05.checkpoint import Checkpoint
 from ctxrl.backends.policies.pi05.engine import FULL_TRAINING_ROWS, PASS_ROWS, Engine
 from ctxrl.backends.policies.pi05.network import Network
 from ctxrl.backends.policies.pi05.statistics import action_origin
 from ctxrl.backends.policies.pi05.text import Tokens
 from ctxrl.backends.policies.pi05.weights import VLM, empty_model, sampled_digest
-from ctxrl.core import flow
+from ctxrl.backends.sims.panda import ACTION_CONVENTION
 from ctxrl.core.errors import UsageError
+from ctxrl.core.nets import flow
+from ctxrl.core.nets.tensors import Tensors, restore
 from ctxrl.core.protocols import Arrays, CloningBatch, View
-from ctxrl.core.tensors import Tensors, restore
-from ctxrl.core.threads import use_threads_for
+from ctxrl.core.utils.threads import use_threads_for
 
 # GPU memory, from the peaks of benchmarks/pi05.py.
 WORKING_SHARE = 1.7  # Of the weights, with the activations of a rollout.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 
 import torch
 
-from ctxrl.core.tensors import Tensors
+from ctxrl.core.nets.tensors import Tensors
 
 Function = Callable[[Tensors], Tensors]
 

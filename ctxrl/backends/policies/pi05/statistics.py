@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ctxrl.backends.policies.openpi.libero import ACTION_SIZE, STATE_SIZE, state_vector
+from ctxrl.backends.openpi_keys import ACTION_SIZE, STATE_SIZE, state_vector
 from ctxrl.backends.policies.pi05 import lerobot
 from ctxrl.backends.policies.pi05.files import locate, read_tensors
 from ctxrl.backends.policies.pi05.options import Normalisation

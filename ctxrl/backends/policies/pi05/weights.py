@@ -11,7 +11,7 @@ import torch
 from ctxrl.backends.policies.pi05.files import read_tensors
 from ctxrl.backends.policies.pi05.recipe import Model
 from ctxrl.core.errors import UsageError
-from ctxrl.core.tensors import Tensors
+from ctxrl.core.nets.tensors import Tensors
 
 VLM, EXPERT = "model.vlm.", "model.dit."
 VISION, LANGUAGE = f"{VLM}vision_tower.", f"{VLM}language_model."

@@ -1,0 +1,85 @@
+"""One LIBERO task as an `Env`. Import it after `libraries.import_simulator()`."""
+
+from typing import Any
+
+import mujoco
+import numpy as np
+from libero.libero.envs.env_wrapper import ControlEnv
+
+from ctxrl.backends.sims.libero import catalog
+from ctxrl.backends.sims.libero.sensors import StateSensor
+from ctxrl.backends.sims.panda.env import PandaEnv
+from ctxrl.backends.sims.panda.stock import Stage
+from ctxrl.core.protocols import Arrays
+
+IDLE = np.array([0.0, 0, 0, 0, 0, 0, -1])
+SETTLING_STEPS = 10
+ARM_JOINTS = slice(1, 8)  # In a flattened state: time, positions, velocities.
+ARM_SPREAD = 0.02  # Radians, as in the official start states. LIBERO's reset leaves the arm at home.
+EDITED_BY_EPISODES = ("body_pos", "body_quat", "site_rgba")  # Fixture poses and the stove's glow.
+
+
+class LiberoStage(Stage):
+    observed_after = 24  # A reset and set_init_state each advance robosuite's sampling clock.
+
+    def __init__(self, world: Any) -> None:
+        super().__init__(world)
+        self._samplers = list(world.object_property_initializers)
+        model = world.sim.model._model
+        # Building the world has already moved its fixtures, so their first poses come from the XML.
+        self._pristine = {name: getattr(model, name).copy() for name in EDITED_BY_EPISODES}
+        for fixture in world.fixtures:
+            body, element = model.body(fixture.root_body).id, fixture.get_obj()
+            self._pristine["body_pos"][body] = element.get("pos", "0 0 0").split()
+            self._pristine["body_quat"][body] = element.get("quat", "1 0 0 0").split()
+
+    @staticmethod
+    def correct(model: Any) -> None:
+        Stage.correct(model)
+        # MuJoCo 3.3.3 began to load some textures as sRGB, darker than any checkpoint was trained on.
+        model.tex_colorspace[:] = mujoco.mjtColorSpace.mjCOLORSPACE_LINEAR
+
+    def forget(self) -> None:
+        # Every reset appends the open/close samplers again, which shifts later resets' random stream.
+        self.world.object_property_initializers = list(self._samplers)
+
+    def rebuild(self) -> None:
+        for name, values in self._pristine.items():
+            getattr(self.world.sim.model._model, name)[:] = values
+        self.world.object_property_initializers += self._samplers
+
+    def finish_step(self) -> None:
+        self.world._post_process()
+
+
+class LiberoEnv(PandaEnv):
+    _official_starts: np.ndarray | None = None
+
+    def _build(self) -> Stage:
+        self.problem = catalog.problem(self.task.name)
+        self._wrapper = ControlEnv(
+            str(self.problem.path), use_camera_obs=False, has_offscreen_renderer=False, ignore_done=True
+        )
+        return LiberoStage(self._wrapper.env)
+
+    def _sense(self) -> Arrays:
+        return self._sensor.read()
+
+    def _load(self, state: np.ndarray) -> None:
+        self._wrapper.set_init_state(state)
+
+    def _begin(self, seed: int, official_start: int | None) -> Arrays:
+        self._sensor = StateSensor(self.world)
+        self.init_state = self.state()
+        if official_start is None:
+            self.init_state[ARM_JOINTS] += np.random.default_rng(seed).normal(0, ARM_SPREAD, 7)
+        else:
+            if self._official_starts is None:
+                self._official_starts = catalog.official_starts(self.task.name, len(self.init_state))
+            self.init_state = self._official_starts[official_start].copy()
+        self._load(self.init_state)
+        for _ in range(SETTLING_STEPS - 1):
+            self.step(IDLE, observe=False)
+        observation, _ = self.step(IDLE, observe=True)
+        assert observation is not None
+        return observation

@@ -1,1 +1,0 @@
-"""Ways to improve a policy from episodes."""

@@ -1,0 +1,1 @@
+"""One folder for each method. `registry` lists the learners and rewards."""

@@ -1,0 +1,1 @@
+"""The default learner: self-imitation of every success, beside DSRL or residual RL."""

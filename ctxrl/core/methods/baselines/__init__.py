@@ -1,0 +1,1 @@
+"""The rewards that SVM's paper compares itself with."""

@@ -1,0 +1,1 @@
+"""Prompt-Driven Exploration (arXiv 2607.08837)."""

@@ -1,0 +1,1 @@
+"""Soft actor-critic, and the learners that are built on it."""

@@ -1,0 +1,1 @@
+"""Success Visitation Matching (arXiv 2606.23640)."""

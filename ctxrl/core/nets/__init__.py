@@ -1,0 +1,1 @@
+"""What networks share: encoders, flow matching, and weights on disk."""

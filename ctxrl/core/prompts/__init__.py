@@ -1,1 +1,0 @@
-"""Prompt-Driven Exploration: finding wordings under which a policy succeeds."""

@@ -1,0 +1,1 @@
+"""The one loop that steps a robot, and who schedules it."""
