@@ -15,8 +15,6 @@ os.environ["OMP_WAIT_POLICY"] = (
     "PASSIVE"  # The program sets it too, but forked ones have loaded torch by then.
 )
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), PLUGIN]))
-# A longer wait overflows in the Hub's client, if a connection is slow to open.
-os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(os.environ.get("HF_HUB_ETAG_TIMEOUT", 10)), 1_000_000))
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from ctxrl.core.errors import UsageError
 
+LONGEST_TIMEOUT = 1_000_000  # Seconds.
 TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model")
 PROCESSOR_FILES = ("*processor_config.json",)
 
@@ -15,6 +16,8 @@ def cached(name: str) -> Path | None:
     """The cache's folder for `ORG/NAME[@REVISION]`, which may hold only some of the files. No network."""
     from huggingface_hub import constants
 
+    # Every download asks here first. A longer timeout, which some sites set, overflows in the Hub's client.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, LONGEST_TIMEOUT)
     repository, _, revision = name.partition("@")
     root = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
     reference = root / "refs" / (revision or "main")
