@@ -22,11 +22,16 @@ if TYPE_CHECKING:
 
 @contextlib.contextmanager
 def _as_a_command() -> Iterator[None]:
-    """Messages are shown unless the caller has set up logging, and torch gets its threads back."""
+    """Messages are shown unless the caller has set up logging, and torch gets its threads back.
+
+    Their number changes the rounding, so each call begins with as many as a new process would have.
+    """
     if not logging.getLogger("ctxrl").hasHandlers():
         log_to_stderr()
     limit_threads()
     threads = sys.modules["torch"].get_num_threads() if "torch" in sys.modules else None
+    if changer := sys.modules.get("ctxrl.core.utils.threads"):
+        changer.torch.set_num_threads(changer.ALL_THREADS)
     try:
         yield
     finally:

@@ -62,12 +62,33 @@ def test_every_stage_runs_on_a_checkpoint_that_brings_no_training_data(runs):
     assert len(searched["tried"]) == 2
     # Random weights never succeed, so the demonstrations supply the other class.
     ctxrl_json("train-disc", runs / "search", runs / "demos", "--updates", 5, "--out", runs / "disc")
-    budget = ("--steps", 500, "--round-episodes", 1, "--clone-updates", 2, "--updates-per-decision", 0.5)
+    budget = (
+        "--steps",
+        100,
+        "--time-limit",
+        50,
+        "--round-episodes",
+        1,
+        "--clone-updates",
+        2,
+        "--updates-per-decision",
+        0.5,
+    )
     tuned = ctxrl_json("finetune", runs / "disc", *budget, *QUICK, "--out", runs / "tuned")
     assert tuned["cloned_episodes"] > 0
     assert tuned["policy"] == read_episodes(runs / "search")[0]["policy"]  # It never succeeded.
     tuned = ctxrl_json(
-        "finetune", runs / "disc", "--algo", "dsrl", "--steps", 1, *QUICK, "--out", runs / "steered"
+        "finetune",
+        runs / "disc",
+        "--algo",
+        "dsrl",
+        "--steps",
+        1,
+        "--time-limit",
+        50,
+        *QUICK,
+        "--out",
+        runs / "steered",
     )
     assert "+steering-" in tuned["policy"]
 

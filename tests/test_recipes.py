@@ -46,7 +46,7 @@ def test_a_recipe_is_pde_as_published(recipe):
 def test_an_svm_recipe_trains(name, toy_base):
     recipe = FOLDER / "svm" / f"{name}.toml"
     parse(CollectOptions, {}, recipe, "collect")
-    parse(PretrainOptions, {}, recipe, "pretrain")
+    parse(PretrainOptions, {"stores": "any"}, recipe, "pretrain")
     start = toy_base.parent / "store" if name == "robomimic" else toy_base
     quick = ("--steps", 300, "--updates-per-decision", 0.02)
     result = ctxrl_json("finetune", start, "--config", recipe, *quick)

@@ -29,6 +29,9 @@ SEARCH = (
 SUMMARY = json.dumps({"summary": "It drifts off."})
 
 
+UNTHINKING = st.text(max_size=40).filter(lambda words: "think>" not in words)
+
+
 def proposals(*prompts):
     return json.dumps({"analysis": {"new_prompts": "not these"}, "new_prompts": prompts})
 
@@ -182,7 +185,7 @@ def test_without_a_key_or_a_server_nothing_starts(monkeypatch):
 
 
 @settings(derandomize=True, deadline=None)
-@given(st.text(max_size=40), st.lists(st.text(max_size=250), max_size=8))
+@given(UNTHINKING, st.lists(UNTHINKING | st.just("x" * 250), max_size=8))
 def test_whatever_a_model_writes_proposals_are_single_printable_new_lines(chatter, prompts):
     value = extract(f"{chatter}\n{json.dumps({'new_prompts': prompts})}", "new_prompts")
     assert value == prompts

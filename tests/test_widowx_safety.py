@@ -27,13 +27,18 @@ from ctxrl.backends.tasks import make_env, resolve_tasks
 from ctxrl.core.errors import BusyError, CtxrlError, UsageError
 from ctxrl.core.protocols import View
 from ctxrl.pipeline.commands import FinetuneOptions
+from ctxrl.pipeline.options import NoResult
 
 EPISODE = ["reset", *["step_action"] * 4]
 
 
 def acting(monkeypatch, action):
     """Make `random` return `action()`, one step at a time."""
-    monkeypatch.setattr(RandomPolicy, "act", lambda *_: {"actions": np.array([[action()]], float)})
+    monkeypatch.setattr(
+        RandomPolicy,
+        "act",
+        lambda _, obs, prompts, rngs: {"actions": np.array([[action()]] * len(rngs), float)},
+    )
 
 
 @pytest.mark.parametrize(
@@ -197,7 +202,7 @@ def test_no_worker_may_drive_an_arm():
 
 def test_a_dry_run_shows_actions_and_touches_nothing(caplog, monkeypatch):
     acting(monkeypatch, lambda: [0.5, 9, 0, 0, 0, 0, 1])
-    with stand_in() as server, caplog.at_level("INFO"), pytest.raises(SystemExit, match="0"):
+    with stand_in() as server, caplog.at_level("INFO"), pytest.raises(NoResult):
         on_arm(server, dry_run=True, reset_cmd="touch ran")
     assert caplog.text.count("+0.0150  +0.0300  +0.0000  +0.0000  +0.0000  +0.0000   closed") == 4
     assert not server.commands and [path.name for path in Path().iterdir()] == ["arm.toml"]

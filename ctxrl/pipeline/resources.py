@@ -9,7 +9,8 @@ from ctxrl.core.errors import UsageError
 
 log = logging.getLogger(__name__)
 
-WORKER_BYTES, WORKERS_SHARE = 2e9, 0.6  # A worker with cameras, and how much of the memory they may take.
+# A worker with cameras, which the largest scenes take to 3 GB, and how much of the memory they may plan on.
+WORKER_BYTES, WORKERS_SHARE = 2e9, 0.5
 # Of two cameras in LIBERO: the policy looks every five steps, and frames compress to a little over half.
 BYTES_PER_STEP_AND_PIXEL = 2 * 3 * 0.55 / 5
 SHORTEST_SHARE = 0.25  # Of its step limit, that even a good policy's episode takes.
