@@ -130,17 +130,16 @@ def test_every_learner_runs_with_every_reward_and_each_reward_matters(algo, toy_
     shown = [store.read(summary) for summary in store.summaries()[:2]]
     shown[1].summary = replace(shown[1].summary, outcome="failure")
     identities, openings = set(), []
+    quick = {
+        "round_episodes": 3,
+        "updates_per_decision": 0.2,
+        "best_of": 2,
+        "clone_updates": 5,
+        "reclone": False,
+    }
     rewards = ("svm", "gail") if algo == "best-of-n" else REWARDS
     for reward in rewards:
-        settings = FinetuneSettings(
-            algo=algo,
-            reward=reward,
-            iterations=1,
-            round_episodes=3,
-            updates_per_decision=0.2,
-            best_of=2,
-            clone_updates=5,
-        )
+        settings = FinetuneSettings(algo=algo, reward=reward, iterations=1 + (algo == "auto"), **quick)
         folder, base = tmp_path / reward, load_policy(str(toy_base), tasks, "cpu")
         rollouts = WorkerRollouts(workers, Store(folder), View())
         run = (AutoFinetuning if algo == "auto" else Finetuning)(
