@@ -41,7 +41,7 @@ def watched(*arguments):
         while not running.done():
             sizes = memory_gb(os.getpid()) or [0]
             total, own = max(total, sum(sizes)), max(own, sizes[0])
-            time.sleep(0.5)
+            time.sleep(2)
     return running.result() | {"peak_gb": total, "own_peak_gb": own}
 
 

@@ -27,7 +27,8 @@ PRETRAINING = (  # The scene's two other tasks.
     "libero_10/KITCHEN_SCENE6_put_the_yellow_and_white_mug_in_the_microwave_and_close_it",
 )
 DEMONSTRATIONS = 30
-SEARCH = ("--enough", 8, "--time-limit", 160)  # Short, since finetuning clones later successes too.
+TIME_LIMIT = ("--time-limit", 160)  # Twice a success's length. A failure would otherwise cost 400 steps.
+SEARCH = ("--enough", 8, *TIME_LIMIT)  # Short, since finetuning clones later successes too.
 STEPS = 4000
 
 
@@ -49,7 +50,7 @@ def demo(options: RunOptions) -> dict[str, Any]:
         before = stage("before", "eval", folder / "base", "--task", TARGET)
         stage("search", "search-prompts", "--task", TARGET, "--policy", folder / "base", *SEARCH)
         stage("discriminator", "train-disc", folder / "search")
-        finetuned = stage("finetuned", "finetune", folder / "discriminator", "--steps", STEPS)
+        finetuned = stage("finetuned", "finetune", folder / "discriminator", "--steps", STEPS, *TIME_LIMIT)
         after = stage("after", "eval", folder / "finetuned")
 
         gpus.claim_for_renderers(options.device, 1)
