@@ -4,12 +4,16 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from commands import assert_same_episodes, ctxrl_json, read_episodes
 
+from ctxrl import finetune
+from ctxrl.backends.policies import load_policy
 from ctxrl.backends.tasks import resolve_tasks
 from ctxrl.core.episode import Plan, Summary
 from ctxrl.core.finetune.evidence import Evidence, belief
+from ctxrl.core.finetune.per_prompt import SavedPolicy, per_prompt_policy
 from ctxrl.datasets.store import Store
 
 PLAIN, LIFTED = resolve_tasks(["toy/plain", "toy/lifted"])
@@ -117,3 +121,48 @@ def test_a_run_with_a_crashed_episode_can_finish():
     command = ("finetune", "--task", "toy/flaky", "--policy", "toy:0", "--steps", 300, "--out", "run")
     first = ctxrl_json(*command)
     assert first["errors"] and ctxrl_json(*command) == first
+
+
+def test_the_base_rounds_are_the_bases_and_each_cloning_restarts_the_steering(toy_base):
+    options = ("--steps", 1500, "--clone-updates", 1, "--updates-per-decision", 0.2, "--workers", 1)
+    result = ctxrl_json("finetune", toy_base, *options)
+    curve, players = result["curve"], [episode["policy"] for episode in read_episodes(result["path"])]
+    base_rounds = [players[point["played"] - 1] for point in curve if "base_tasks" in point]
+    assert len(base_rounds) > 1 and len(set(base_rounds)) == 1
+    after_cloning = [players[point["played"]] for point in curve if "cloned_episodes" in point]
+    assert len(after_cloning) > 1 and len({player.partition("+")[2] for player in after_cloning}) == 1
+
+
+def test_after_a_decline_the_policy_of_the_best_stretch_is_handed_on(monkeypatch):
+    def peak_at_once(evidence, episodes, newly_cloned):
+        evidence.latest = list(episodes)
+        evidence.peak = evidence.peak or evidence.latest
+
+    monkeypatch.setattr(Evidence, "add_tuned", peak_at_once)
+    monkeypatch.setattr(Evidence, "has_declined", lambda evidence: True)
+    monkeypatch.setattr(Evidence, "in_doubt", lambda evidence: [])
+    monkeypatch.setattr(Evidence, "improved", lambda evidence: [PLAIN])
+    result = finetune(task=PLAIN.name, policy="toy:0.3", iterations=3, updates_per_decision=0.1, workers=1)
+    players = [read_episodes(result)[point.played - 1]["policy"] for point in result.curve[1:]]
+    assert result.policy.partition("/")[0] == players[0] != players[-1]
+
+
+def test_a_crash_counts_against_the_policy_that_crashed():
+    evidence, crashes = Evidence([PLAIN]), [replace(each, outcome="error") for each in played(PLAIN, 0, 20)]
+    evidence.add_base(played(PLAIN, 10, 10))
+    evidence.add_tuned(played(PLAIN, 8, 0) + crashes, newly_cloned=True)
+    assert not evidence.improved()
+
+
+def test_each_row_of_a_batch_goes_to_the_policy_for_its_prompt(toy_base):
+    tuned, earlier = (load_policy(str(toy_base), [], "cpu") for _ in range(2))
+    tuned.trainable_parameters()[0].detach().neg_()
+    both = per_prompt_policy(tuned, SavedPolicy.of(earlier, Path("earlier"), lambda _: earlier), ["close it"])
+    prompts = ["lift it", "Close it!", "lift it", "close it"]
+    obs = {"robot_position": np.linspace(0, 1, 8).reshape(4, 2), "robot_clock": np.zeros((4, 1))}
+
+    def actions(policy):
+        return policy.act(obs, prompts, [np.random.default_rng(row) for row in range(4)])["actions"]
+
+    np.testing.assert_equal(actions(both)[1::2], actions(tuned)[1::2])
+    np.testing.assert_equal(actions(both)[::2], actions(earlier)[::2])

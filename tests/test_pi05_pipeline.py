@@ -127,6 +127,7 @@ def test_ppo_with_a_prompt_pool_trains_the_expert(runs, tmp_path):
     ctxrl_json(
         "finetune", *policy, *recipe, "--steps", 221, "--round-episodes", 1, *QUICK, "--out", tmp_path / "ppo"
     )
+    assert not any("obs/agentview_image" in episode for episode in read_episodes(tmp_path / "ppo"))
     changed = safetensors.torch.load_file(tmp_path / "ppo/policy/tuned/changed.safetensors")
     assert not any(name.startswith("model.vlm.") for name in changed)
     assert (

@@ -77,3 +77,10 @@ def test_a_run_whose_frames_cannot_fit_says_so_before_it_starts():
     assert "give --no-keep-frames" in refusal(*command, "--image-size", 1024, "--episodes", 1_000_000)
     assert "lower --workers" in refusal(*command, "--workers", 512)
     assert not Path("run").exists()
+
+
+def test_of_two_copies_of_an_episode_the_corrected_label_counts():
+    stores = [make_artifact("first", [random_episode(0)])]
+    stores += [make_artifact("second", [random_episode(0, "failure", corrections=1)])]
+    for given in (stores, stores[::-1]):
+        assert [episode.summary.outcome for episode in training_episodes(given)] == ["failure"]

@@ -21,6 +21,7 @@ from scipy.spatial.transform import Rotation
 from ctxrl.backends.policies.uniform import RandomPolicy
 from ctxrl.backends.robots.widowx import link, wire
 from ctxrl.backends.robots.widowx.config import Limits
+from ctxrl.backends.robots.widowx.driver import WidowX
 from ctxrl.backends.robots.widowx.guard import Guard
 from ctxrl.backends.robots.widowx.stand_in import StandIn
 from ctxrl.backends.tasks import make_env, resolve_tasks
@@ -300,3 +301,9 @@ def test_a_residual_leaves_an_action_past_1_alone_if_the_arm_allows_it(monkeypat
             server, FinetuneOptions, steps=8, algo="residual", opening_episodes=1, round_episodes=1, arm=arm
         )
     np.testing.assert_allclose(steps(server)[:, 1], [0.025] * 8, atol=0.003)
+
+
+def test_a_floor_below_the_table_is_inherited_only_if_somebody_chose_it():
+    for recorded, inherited in ((-0.1, 0), (-0.05, -0.05)):
+        tables = WidowX("widowx://127.0.0.1").configure(None, {"limits": {"low": [0.1, -0.15, recorded]}})
+        assert tables["limits"]["low"] == [0.1, -0.15, inherited]
