@@ -30,7 +30,7 @@ def test_cloning_moves_a_pool_prompts_skill_to_the_original_prompt():
     ctxrl_json("pretrain", "lid", "away", "--updates", 300, "--out", "base")
     assert ctxrl_json("eval", "base", "--task", "toy/plain")["success_rate"] < 0.2
     search = ctxrl_json("search-prompts", "--task", "toy/plain", "--policy", "base")
-    cloned = ctxrl_json("finetune", search["path"], "--steps", 0, "--clone-updates", 150)
+    cloned = ctxrl_json("finetune", search["path"], "--steps", 0, "--clone-updates", 150, "--no-keep-skills")
     assert (cloned["cloned_episodes"], cloned["reused_env_steps"]) == (
         search["successes"],
         search["env_steps"],
