@@ -166,3 +166,9 @@ def test_each_row_of_a_batch_goes_to_the_policy_for_its_prompt(toy_base):
 
     np.testing.assert_equal(actions(both)[1::2], actions(tuned)[1::2])
     np.testing.assert_equal(actions(both)[::2], actions(earlier)[::2])
+
+
+def test_the_base_is_played_again_before_a_long_last_round_could_use_up_the_budget():
+    # The rounds end at 200 and 600 of 900 steps, so a third would begin before the last quarter.
+    result = ctxrl_json("finetune", "--task", PLAIN.name, "--policy", "toy:5", "--steps", 900)
+    assert ["base_tasks" in point for point in result["curve"]] == [True, False, True]

@@ -28,8 +28,8 @@ PRETRAINING = (  # The scene's two other tasks.
 )
 DEMONSTRATIONS = 30
 TIME_LIMIT = ("--time-limit", 160)  # Twice a success's length. A failure would otherwise cost 400 steps.
-SEARCH = ("--enough", 8, *TIME_LIMIT)  # Short, since finetuning clones later successes too.
-STEPS = 4000
+SEARCH = ("--enough", 20, *TIME_LIMIT)  # The first eight successes can all come from two layouts.
+FINETUNE = ("--steps", 4000, *TIME_LIMIT)
 
 
 def demo(options: RunOptions) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def demo(options: RunOptions) -> dict[str, Any]:
         before = stage("before", "eval", folder / "base", "--task", TARGET)
         stage("search", "search-prompts", "--task", TARGET, "--policy", folder / "base", *SEARCH)
         stage("discriminator", "train-disc", folder / "search")
-        finetuned = stage("finetuned", "finetune", folder / "discriminator", "--steps", STEPS, *TIME_LIMIT)
+        finetuned = stage("finetuned", "finetune", folder / "discriminator", *FINETUNE)
         after = stage("after", "eval", folder / "finetuned")
 
         gpus.claim_for_renderers(options.device, 1)

@@ -64,7 +64,10 @@ class AutoFinetuning(Finetuning):
 
     def play_round(self) -> list[Summary]:
         rounds = self.rounds
-        doubted = self.evidence.in_doubt() if rounds.share_used() >= CLOSING else []
+        # Where rounds are long, the next may be the last before the closing share has begun.
+        before = rounds.curve[-2]["env_steps"] if len(rounds.curve) > 1 else rounds.spent
+        is_closing = rounds.share_used() >= CLOSING or 2 * rounds.spent - before >= self.settings.steps
+        doubted = self.evidence.in_doubt() if is_closing else []
         if doubted and CLONED not in rounds.curve[-1]:
             with self._imitation.undone():
                 summaries = rounds.play(self.base, self.settings.round_episodes, None, doubted)
