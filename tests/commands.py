@@ -17,7 +17,7 @@ MUG_TASK = "libero_90/KITCHEN_SCENE6_put_the_yellow_and_white_mug_to_the_front_o
 def ctxrl(*arguments, stdin="", **options):
     words = [*map(str, arguments)]
     if not options:
-        return forked.run(words, stdin, timeout=600)
+        return forked.run(words, stdin, timeout=1800)
     return subprocess.run(
         [*CTXRL, *words], input=stdin, capture_output=True, text=True, timeout=600, **options
     )

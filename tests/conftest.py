@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch._dynamo  # noqa: F401 (it imports triton, which crashes once a test has rendered)
 from commands import MUG_TASK, ctxrl_json
 
 from ctxrl.datasets.store import Store
