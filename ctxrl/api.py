@@ -101,8 +101,4 @@ def correct_libero() -> None:
     """
     from ctxrl.backends.sims.libero.backend import correct_stock_libero
 
-    with contextlib.suppress(
-        ImportError
-    ):  # torch imports it later, which crashes once the caller has rendered.
-        import triton  # noqa: F401
     correct_stock_libero()

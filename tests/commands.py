@@ -14,12 +14,12 @@ MICROWAVE = "libero_90/KITCHEN_SCENE6_close_the_microwave"
 MUG_TASK = "libero_90/KITCHEN_SCENE6_put_the_yellow_and_white_mug_to_the_front_of_the_white_mug"
 
 
-def ctxrl(*arguments, stdin="", **options):
+def ctxrl(*arguments, stdin="", timeout=600, **options):
     words = [*map(str, arguments)]
     if not options:
-        return forked.run(words, stdin, timeout=1800)
+        return forked.run(words, stdin, timeout=timeout)
     return subprocess.run(
-        [*CTXRL, *words], input=stdin, capture_output=True, text=True, timeout=600, **options
+        [*CTXRL, *words], input=stdin, capture_output=True, text=True, timeout=timeout, **options
     )
 
 

@@ -1,5 +1,6 @@
 """LIBERO's entry in the table of environment backends."""
 
+import contextlib
 from collections.abc import Sequence
 
 from ctxrl.backends.sims.libero.catalog import resolve
@@ -30,6 +31,9 @@ def demonstrator(tasks: Sequence[Task]) -> Demonstrator:
 
 
 def correct_stock_libero() -> None:
+    # torch would import it later, which crashes once the caller has rendered.
+    with contextlib.suppress(ImportError):
+        import triton  # noqa: F401
     import_simulator()
     from libero.libero.envs.bddl_base_domain import BDDLBaseDomain
     from robosuite.environments.base import REGISTERED_ENVS

@@ -64,10 +64,7 @@ class AutoFinetuning(Finetuning):
 
     def play_round(self) -> list[Summary]:
         rounds = self.rounds
-        # Where rounds are long, the next may be the last before the closing share has begun.
-        before = rounds.curve[-2]["env_steps"] if len(rounds.curve) > 1 else rounds.spent
-        is_closing = rounds.share_used() >= CLOSING or 2 * rounds.spent - before >= self.settings.steps
-        doubted = self.evidence.in_doubt() if is_closing else []
+        doubted = self.evidence.in_doubt() if self._is_closing() else []
         if doubted and CLONED not in rounds.curve[-1]:
             with self._imitation.undone():
                 summaries = rounds.play(self.base, self.settings.round_episodes, None, doubted)
@@ -100,6 +97,12 @@ class AutoFinetuning(Finetuning):
 
     def results(self) -> dict[str, Any]:
         return super().results() | {CLONED: self._imitation.cloned}
+
+    def _is_closing(self) -> bool:
+        """Also before the closing share, if another round like the last would use up the budget."""
+        rounds = self.rounds
+        last_round = rounds.spent - rounds.curve[-2]["env_steps"] if len(rounds.curve) > 1 else 0
+        return rounds.share_used() >= CLOSING or rounds.spent + last_round >= self.settings.steps
 
     def _may_clone(self) -> bool:
         """Only while enough of the budget is left to test the result."""
