@@ -9,7 +9,7 @@ from scipy.spatial.transform import Rotation
 
 from ctxrl.backends.tasks import make_env, resolve_tasks
 from ctxrl.core.episode import Episode, Plan, Summary
-from ctxrl.core.methods.auto.layouts import MovedExamples, can_move
+from ctxrl.core.methods.auto.examples import MovedExamples, can_move
 from ctxrl.core.methods.auto.subtasks import IN_HAND, Subtasks
 from ctxrl.core.methods.cloning.training import Examples
 from ctxrl.core.object_poses import FINGERS, HAND, OBJECTS, TABLE, WRIST, object_poses

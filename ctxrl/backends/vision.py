@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from ctxrl.backends.devices import choose_device
 from ctxrl.backends.hub import PROCESSOR_FILES, load_pretrained, pinned
 from ctxrl.core.errors import UsageError
-from ctxrl.core.nets.vision import Encoders
-from ctxrl.core.settings import NO_ENCODER
+from ctxrl.core.nets.vision import THUMBNAILS, Encoders
+from ctxrl.core.protocols import Encoder
+from ctxrl.core.settings import NO_ENCODER, THUMBNAIL
 
 SIDE = 128
 GRID = 2  # Features are pooled to this many cells a side, so that they still say where things are.
@@ -71,7 +72,9 @@ class ImageEncoder:
 _loaded: dict[tuple[str, torch.device], ImageEncoder] = {}
 
 
-def _shared(name: str, device: torch.device) -> ImageEncoder:
+def _shared(name: str, device: torch.device) -> Encoder:
+    if name == THUMBNAIL:
+        return THUMBNAILS
     encoder = _loaded.get((pinned(name), device)) or ImageEncoder(name, device)
     return _loaded.setdefault((encoder.name, device), encoder)
 
@@ -81,5 +84,5 @@ def encoders(device: str) -> Encoders:
     return lambda name: _shared(name, choose_device(device))
 
 
-def choose_encoder(name: str, frames: bool, device: str) -> ImageEncoder | None:
+def choose_encoder(name: str, frames: bool, device: str) -> Encoder | None:
     return _shared(name, choose_device(device)) if frames and name != NO_ENCODER else None

@@ -1,6 +1,7 @@
 """An episode: the plan that determines it, and the record that it leaves."""
 
 import hashlib
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
@@ -14,6 +15,7 @@ Verdict = Literal["success", "failure", "discarded"]
 Images = bool | Literal["lazy"]  # Whether to read an episode's frames. Lazy ones are read when indexed.
 
 BENCHMARK_MUJOCO = "3.3.7"  # The last release with the contacts that published results had.
+REPLAY = "replay"  # As an episode's policy: another task's success was played again.
 
 
 def derive_seed(*parts: object) -> int:
@@ -30,6 +32,7 @@ class Plan:
     evaluation: bool = False
     layout: int | None = None  # Lets episodes share a start, to compare prompts. By default, the index.
     stream: str = ""  # Runs in different streams share no layout, even under one seed.
+    other_tasks: tuple[Task, ...] = ()  # Of the same scene. The episode notes when it reaches their goals.
 
     @property
     def seed(self) -> int:
@@ -69,11 +72,17 @@ class Summary:
     physics: str = ""  # Empty on a real robot, or where it was not recorded.
     proprioception: str = ""  # The keys that were declared, with commas between them.
     dropped_frames: int = 0  # The side of frames that the policy saw, but the store does not hold.
+    reached: str = ""  # `other_goals`, as JSON.
     file: str = field(default="", compare=False)  # Its name in the store that listed it. It is not stored.
 
     @property
     def proprioception_keys(self) -> list[str]:
         return self.proprioception.split(",") if self.proprioception else []
+
+    @property
+    def other_goals(self) -> dict[str, int]:
+        """The other tasks whose goals it reached, each with the steps that it had taken by then."""
+        return json.loads(self.reached or "{}")
 
     @property
     def success(self) -> bool:

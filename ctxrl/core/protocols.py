@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -18,6 +18,13 @@ ObsMode = Literal["state", "pixels"]
 
 def is_image(key: str) -> bool:
     return key.endswith("_image")
+
+
+class Goal(NamedTuple):
+    deed: str  # Such as "put" or "open".
+    thing: int  # An object's number.
+    support: int  # What it is put on or in, or else the table's number.
+    region: str  # Which part of that support, or of the thing that is worked.
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,10 @@ class Task:
     # Pairs of an object's number and that of its support: as an episode begins, and once the task is done.
     start_supports: tuple[tuple[int, int], ...] = ()
     goal_supports: tuple[tuple[int, int], ...] = ()
+    # These three come with a `PosableEnv`. Tasks with the same `scene` begin alike.
+    scene: str = ""
+    objects: tuple[str, ...] = ()  # The kind of each, by its number.
+    goals: tuple[Goal, ...] = ()
     action_range: tuple[tuple[float, ...], tuple[float, ...]] = ((-1.0,), (1.0,))  # Lowest, and highest.
     proprioception: tuple[str, ...] = ()  # The keys that a camera policy may read too, if not the usual ones.
     redrawable: bool = False  # Its frames can be drawn again from its stored states.
@@ -57,12 +68,12 @@ class View:
 
 
 class Encoder(Protocol):
-    """A frozen, pretrained image encoder."""
+    """Turns frames into what a network reads. It is never trained."""
 
     name: str
 
     def __call__(self, frames: np.ndarray) -> np.ndarray:
-        """[frames, height, width, 3] to [frames, features]. A frame seen lately costs nothing again."""
+        """[frames, height, width, 3] to [frames, features]."""
 
 
 class Env(Protocol):
@@ -82,6 +93,27 @@ class Env(Protocol):
         """A frame of a state from the episode that was last reset. Needs a `pixels` view."""
 
     def close(self) -> None: ...
+
+
+class PosableEnv(Env, Protocol):
+    """A simulator that helps with training. Its state observation is laid out as in `object_poses`."""
+
+    task: Task
+
+    def sense(self) -> Arrays:
+        """The observation of this instant, without frames."""
+
+    def look(self, draft: bool) -> Arrays:
+        """The frames of this instant. A draft is quicker to draw, and a little different."""
+
+    def load(self, state: np.ndarray, first: Arrays) -> None:
+        """Take a stored state, given the first observation of its episode. Only `reset` starts play again."""
+
+    def pose(self, wanted: Arrays) -> bool:
+        """Move the loaded state's objects and hand. False if they overlap there, or are out of reach."""
+
+    def has_reached(self, task: Task) -> bool:
+        """Whether the goal of another task in this scene holds now."""
 
 
 @runtime_checkable
@@ -161,7 +193,7 @@ class Demonstrator(Protocol):
     def identity(self) -> str: ...
 
     def demonstrate(self, env: Env, rng: np.random.Generator) -> Iterator[tuple[np.ndarray, str]]:
-        """An action and a caption of the current sub-step, for every step. Never ends."""
+        """An action and a caption of the current sub-step, for every step. The episode ends with it."""
 
 
 @dataclass(frozen=True)

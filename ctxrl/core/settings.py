@@ -10,7 +10,10 @@ SmallCount = Annotated[int, Field(ge=1, le=1000)]
 Width = Annotated[int, Field(ge=8, le=8192)]
 Depth = Annotated[int, Field(ge=1, le=16)]
 
-NO_ENCODER = "none"
+NO_ENCODER, THUMBNAIL = "none", "thumbnail"
+ENCODER_HELP = (
+    f"Hub name or folder, to encode frames. {THUMBNAIL} only shrinks them; {NO_ENCODER} reads the state."
+)
 
 
 def setting(default: Any, description: str, **limits: Any) -> Any:
@@ -29,11 +32,7 @@ class Settings(BaseModel):
 class VisionSettings(Settings):
     section = "Observations"
 
-    image_encoder: str = setting(
-        "microsoft/resnet-18",
-        f"Hub name or folder, to encode frames with. {NO_ENCODER} reads their state instead.",
-        min_length=1,
-    )
+    image_encoder: str = setting("microsoft/resnet-18", ENCODER_HELP, min_length=1)
 
 
 class VlmSettings(Settings):

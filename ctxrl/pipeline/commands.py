@@ -9,7 +9,15 @@ from ctxrl.core.methods.cloning.settings import CloningSettings
 from ctxrl.core.methods.pde.settings import SearchSettings
 from ctxrl.core.methods.registry import FinetuneSettings
 from ctxrl.core.methods.svm.settings import HeldoutSettings
-from ctxrl.core.settings import Count, VisionSettings, VlmSettings, setting, unused_vlm_settings
+from ctxrl.core.settings import (
+    ENCODER_HELP,
+    THUMBNAIL,
+    Count,
+    VisionSettings,
+    VlmSettings,
+    setting,
+    unused_vlm_settings,
+)
 from ctxrl.pipeline.options import (
     ARM_HELP,
     FOR_TRAINING,
@@ -50,6 +58,7 @@ class PretrainOptions(CloningSettings, VisionSettings, SensingOptions, RunOption
     preset: Literal["small", "base", "paper"] | None = setting(
         None, "Size of a new policy: small (the default), base or paper."
     )
+    image_encoder: Text = setting(THUMBNAIL, f"{ENCODER_HELP} On thumbnails the policy trains its own.")
     text_encoder: Text | None = setting(
         None, f"Hub name or folder, for a new policy. By default, {TEXT_ENCODER}."
     )

@@ -6,25 +6,28 @@ from typing import Any
 
 from ctxrl.backends.devices import choose_device
 from ctxrl.backends.policies import SAVED_IN, load_saved
+from ctxrl.backends.tasks import benchmark_instructions
 from ctxrl.backends.vlms import load_judge
+from ctxrl.backends.vlms.offline import OfflineProposer
 from ctxrl.core.errors import UsageError
 from ctxrl.core.finetune.context import Context
 from ctxrl.core.finetune.loop import Finetuning
 from ctxrl.core.finetune.per_prompt import SavedPolicy, per_prompt_policy, trainable_part
 from ctxrl.core.finetune.reward import Reward
 from ctxrl.core.methods.auto.loop import AutoFinetuning
-from ctxrl.core.methods.auto.self_imitation import clone_updates
+from ctxrl.core.methods.auto.self_imitation import clone_updates, drawn_frames
 from ctxrl.core.methods.ppo import ranks
 from ctxrl.core.methods.ppo.learner import Ppo
 from ctxrl.core.methods.registry import LEARNERS, REWARDS
 from ctxrl.core.nets.flow import StochasticPolicy
-from ctxrl.core.protocols import Policy
+from ctxrl.core.protocols import Policy, encoder_of
 from ctxrl.datasets.artifact import Artifact, produce
 from ctxrl.datasets.checkpoints import CHECKPOINTS, numbered
 from ctxrl.datasets.curves import CurveLog
 from ctxrl.pipeline.commands import FinetuneOptions
 from ctxrl.pipeline.options import NoResult
 from ctxrl.pipeline.prior_data import completed, gather_prior_data, learners_encoder
+from ctxrl.pipeline.resources import STEPS_PER_DRAWN_FRAME
 from ctxrl.pipeline.setup import Setup, set_up
 from ctxrl.reports.tables import score_cells, table
 
@@ -75,13 +78,20 @@ def _finetune(
 ) -> dict[str, Any]:
     prior = gather_prior_data(setup, options, stores, discriminators)
     learner_type = LEARNERS[options.algo].load()
-    learner_type.check(trainable_part(policy, setup.prompts), prior.episodes)
+    trained = trainable_part(policy, setup.prompts)
+    learner_type.check(trained, prior.episodes)
     encoder = learners_encoder(setup, options, prior)
     start_judge = load_judge(options.vlm, options, options.device)
-    keep_frames = _plan_frames(setup, options)
+    drawn = drawn_frames(options, trained, setup.tasks) if options.algo == "auto" else 0
+    if options.drawn_frames and not drawn:
+        raise UsageError(
+            "--drawn-frames has no effect unless a policy that reads cameras is cloned on LIBERO's layouts"
+        )
+    keep_frames = _plan_frames(setup, options, 0 if encoder_of(trained) else drawn)
+    proposer = OfflineProposer(policy.instructions or benchmark_instructions(setup.tasks))
 
     # What has no effect must not stop a run from resuming.
-    resolved = setup.settings | {"clone_updates": clone_updates(options, setup.tasks)}
+    resolved = setup.settings | {"clone_updates": clone_updates(options, trained, setup.tasks)}
     settings = {name: value for name, value in resolved.items() if name not in options.unused()}
     defaults = {name: LEARNERS[name].load().defaults for name in ("residual", "dsrl", "rlpd")}
     settings |= {"pool": prior.pools, "learner_defaults": defaults}  # So that it never resumes under others.
@@ -114,7 +124,15 @@ def _finetune(
         with setup.rollouts(artifact, keep_frames=True) as rollouts:
             outcome = (AutoFinetuning if options.algo == "auto" else Finetuning)(
                 context=Context(
-                    options, policy, setup.tasks, setup.view, device, prior, encoder, start_judge(folder)
+                    options,
+                    policy,
+                    setup.tasks,
+                    setup.view,
+                    device,
+                    prior,
+                    encoder,
+                    start_judge(folder),
+                    proposer,
                 ),
                 rollouts=rollouts,
                 learner_name=options.algo,
@@ -136,7 +154,7 @@ def _finetune(
     return result
 
 
-def _plan_frames(setup: Setup, options: FinetuneOptions) -> bool:
+def _plan_frames(setup: Setup, options: FinetuneOptions, drawn: int) -> bool:
     """Whether frames stay once their round has been learned from. Refuses a run whose frames cannot fit."""
     droppable = options.learns_from_rounds_alone and all(task.redrawable for task in setup.tasks)
     keep = bool(options.keep_frames) or not droppable or setup.view.obs != "pixels"
@@ -148,7 +166,7 @@ def _plan_frames(setup: Setup, options: FinetuneOptions) -> bool:
     )
     at_most = longest < options.steps or bool(options.until)
     advice = "lower --steps, --iterations or --image-size" if keep else "lower --round-episodes"
-    setup.require_disk(min(longest, options.steps), at_most, advice)
+    setup.require_disk(min(longest, options.steps) + drawn * STEPS_PER_DRAWN_FRAME, at_most, advice)
     return keep
 
 
@@ -162,5 +180,9 @@ def _report(result: dict[str, Any]) -> None:
         )
     for line in table(rows):
         log.info("%s", line)
+    if helped := result["simulator_help"]:
+        log.info(
+            "the simulator helped with %s; --rollouts-only learns as a real arm would", ", ".join(helped)
+        )
     if result["errors"]:
         log.warning("%d episodes ended in error, and nothing learned from them", result["errors"])

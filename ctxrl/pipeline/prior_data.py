@@ -1,11 +1,13 @@
 """What `finetune` takes over from the artifacts that it starts from."""
 
+import contextlib
 import logging
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ctxrl.backends.tasks import resolve_tasks
 from ctxrl.backends.vision import choose_encoder, encoders
 from ctxrl.core.episode import Episode
 from ctxrl.core.errors import UsageError
@@ -13,8 +15,8 @@ from ctxrl.core.finetune.context import PriorData
 from ctxrl.core.finetune.per_prompt import trainable_part
 from ctxrl.core.methods.svm.reward import Discriminator
 from ctxrl.core.nets.tensors import load_tensors
-from ctxrl.core.nets.vision import compact_for, has_frames
-from ctxrl.core.protocols import CloneablePolicy, Encoder, Policy, check_prompt, encoder_of
+from ctxrl.core.nets.vision import compact_for, has_frames, learns_to_see
+from ctxrl.core.protocols import CloneablePolicy, Encoder, Policy, Task, check_prompt, encoder_of
 from ctxrl.core.settings import NO_ENCODER
 from ctxrl.datasets.artifact import Artifact
 from ctxrl.datasets.lineage import Listed, finetuning_stores, frame_side, learnable, training_stores
@@ -112,7 +114,17 @@ def gather_prior_data(
     discriminator = None
     if discriminators and options.reward == "svm":
         discriminator = Discriminator.load(discriminators[0].path, encoders(options.device))
-    return PriorData(episodes, rehearsal or own, discriminator, pools, steps)
+    return PriorData(
+        episodes, rehearsal or own, discriminator, pools, steps, _rehearsed_tasks(setup, rehearsal)
+    )
+
+
+def _rehearsed_tasks(setup: Setup, rehearsal: list[Episode]) -> list[Task]:
+    tasks: list[Task] = []
+    for name in {each.summary.task for each in rehearsal if each.summary.physics and setup.tasks[0].goals}:
+        with contextlib.suppress(UsageError):  # An imported task may be unknown here.
+            tasks += resolve_tasks([name])
+    return tasks
 
 
 def _is_about(store: Artifact, setup: Setup) -> bool:
@@ -149,7 +161,9 @@ def learners_encoder(setup: Setup, options: FinetuneOptions, prior: PriorData) -
     if not frames:
         return None
     policy = trainable_part(setup.served_policy("be finetuned"), setup.prompts)
-    readers = (prior.discriminator and prior.discriminator.obs_encoder, policy)
+    # Thumbnails tell a critic less than pretrained features do, which matters where RL is all that learns.
+    sees = options.algo == "auto" or not learns_to_see(policy)
+    readers = (prior.discriminator and prior.discriminator.obs_encoder, sees and policy)
     shared = [encoder for reader in readers if (encoder := encoder_of(reader))]
     if shared and "image_encoder" not in options.model_fields_set:
         return shared[0]

@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 WORKER_BYTES, WORKERS_SHARE = 2e9, 0.5
 # Of two cameras in LIBERO: the policy looks every five steps, and frames compress to a little over half.
 BYTES_PER_STEP_AND_PIXEL = 2 * 3 * 0.55 / 5
+STEPS_PER_DRAWN_FRAME = 9  # In bytes: it is not compressed.
 SHORTEST_SHARE = 0.25  # Of its step limit, that even a good policy's episode takes.
 
 

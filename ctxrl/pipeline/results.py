@@ -84,6 +84,8 @@ class Finetuned(Saved):
     env_steps: int
     reused_env_steps: int
     cloned_episodes: int
+    drawn_frames: int = 0
+    simulator_help: list[str] | None = None
     errors: int
     learner: str | None = None
     change: Change | None = None

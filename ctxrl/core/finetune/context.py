@@ -8,7 +8,7 @@ import torch
 
 from ctxrl.core.episode import Episode, Summary
 from ctxrl.core.nets.saved import Saved
-from ctxrl.core.protocols import Encoder, Policy, ProgressJudge, Task, View
+from ctxrl.core.protocols import Encoder, Policy, ProgressJudge, Supervisor, Task, View
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class PriorData:
     discriminator: Saved | None = None
     pools: Mapping[str, Sequence[str]] = field(default_factory=dict)  # By task, best first.
     steps: int = 0  # Of all their episodes of these tasks.
+    rehearsed_tasks: Sequence[Task] = ()  # Those whose successes could be replayed.
 
     def worth_cloning(self, summary: Summary) -> bool:
         """Successes are, unless the user has struck their prompt from the pool."""
@@ -37,6 +38,7 @@ class Context[Settings]:
     prior: PriorData = field(default_factory=PriorData)
     encoder: Encoder | None = None
     judge: ProgressJudge | None = None
+    proposer: Supervisor | None = None
     # The loop fills these in after the first round.
     episodes: Sequence[Episode] = ()  # The prior ones and that round's. They give the normalisation.
     steps: int = 0  # The run's budget.

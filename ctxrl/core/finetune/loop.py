@@ -16,17 +16,18 @@ from ctxrl.core.finetune.evidence import Evidence
 from ctxrl.core.finetune.learner import Learner
 from ctxrl.core.finetune.per_prompt import trainable_part
 from ctxrl.core.finetune.reward import Reward
-from ctxrl.core.finetune.rounds import BASE_TASKS, Point, Rounds
+from ctxrl.core.finetune.rounds import BASE_TASKS, LOOKED_BY, Point, Rounds, is_learners
 from ctxrl.core.finetune.settings import LoopSettings
 from ctxrl.core.nets.flow import TRANSITION
 from ctxrl.core.nets.tensors import Snapshot, load_tensors
 from ctxrl.core.nets.vision import without_frames
-from ctxrl.core.protocols import Policy
+from ctxrl.core.protocols import Policy, Task
 from ctxrl.core.rollout.engine import Rollouts
 from ctxrl.core.utils.progress import progress
 
 OPENING_EPISODES = 10
-CLONED = "cloned_episodes"  # In a point of the curve, if the policy was cloned into after that round.
+# In a point of the curve, if the policy was cloned into after that round.
+CLONED, DRAWN = "cloned_episodes", "drawn_frames"
 
 
 @dataclass(kw_only=True)
@@ -73,7 +74,7 @@ class Finetuning:
                 saved = passed
                 summaries = self.play_round()
                 episodes = (self.read(summary) for summary in summaries if summary.labelled)
-                self.learn(episodes, own=BASE_TASKS not in rounds.curve[-1])
+                self.learn(episodes, own=is_learners(rounds.curve[-1]))
                 self._drop_frames(summaries)
         outcome = self.finish()
         if self.checkpoints:
@@ -98,17 +99,21 @@ class Finetuning:
 
     def play_round(self) -> list[Summary]:
         policy, size = self.learner.policy(exploring=True), self.settings.round_episodes
-        summaries = self.rounds.play(policy, size, self.learner.prompt, self.tasks)
+        summaries = self.rounds.play(policy, size, self.learner.prompt, self.next_tasks())
         self.weigh(summaries)
         return summaries
 
+    def next_tasks(self) -> Sequence[Task]:
+        return self.tasks
+
     def weigh(self, summaries: Sequence[Summary]) -> None:
         """Count the latest round as evidence."""
-        before, point = self.rounds.curve[-2:]
+        *earlier, point = self.rounds.curve
         if BASE_TASKS in point:
             self.evidence.add_base(summaries)
-        else:
-            self.evidence.add_tuned(summaries, newly_cloned=CLONED in before)
+        elif is_learners(point):
+            last = max((number for number, each in enumerate(earlier) if is_learners(each)), default=0)
+            self.evidence.add_tuned(summaries, newly_cloned=any(CLONED in each for each in earlier[last:]))
 
     def learn(self, episodes: Iterable[Episode], own: bool) -> None:
         curve, count = self.rounds.curve, 0
@@ -132,6 +137,8 @@ class Finetuning:
             "env_steps": totals["env_steps"],
             "reused_env_steps": self.prior.steps,
             CLONED: 0,
+            DRAWN: 0,
+            "simulator_help": [],
             "episodes": totals["episodes"],
             "errors": totals["errors"],
             "learner": self.learner_name if curve else None,
@@ -165,7 +172,7 @@ class Finetuning:
         later = []
         for point, summaries in self.rounds.resume(saved):
             self.weigh(summaries)
-            later += [(summary, BASE_TASKS not in point) for summary in summaries if summary.labelled]
+            later += [(summary, is_learners(point)) for summary in summaries if summary.labelled]
         self.restore_weights()
         for episode in known:
             self.learner.remember(episode, own=False, pending=False)
@@ -193,6 +200,8 @@ class Finetuning:
 
 
 def _describe(point: Point) -> str:
+    if LOOKED_BY in point:
+        return f"(the {point[LOOKED_BY]} found {point['found']} successes)"
     note = f"{point['successes']} of the last {point['episodes']} succeeded"
     if BASE_TASKS in point:
         note += " for the base policy"

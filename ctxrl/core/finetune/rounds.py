@@ -9,17 +9,25 @@ from typing import Any
 
 import numpy as np
 
-from ctxrl.core.episode import Plan, Summary
+from ctxrl.core.episode import REPLAY, Plan, Summary
 from ctxrl.core.errors import CtxrlError
 from ctxrl.core.evaluation import score
 from ctxrl.core.finetune.settings import RECENT_EPISODES, LoopSettings
-from ctxrl.core.protocols import Policy, Task
+from ctxrl.core.protocols import Demonstrator, Policy, Task
 from ctxrl.core.rollout.engine import Rollouts
 
-BASE_TASKS = "base_tasks"  # In a point of the curve, if the base policy played the round.
+# In a point of the curve.
+BASE_TASKS = "base_tasks"  # If the base policy played the round under the original prompts.
+TASKS = "tasks"  # Otherwise, unless they took turns: one for each episode.
+LOOKED_BY = "looked_by"  # If the round looked for first successes: replay or search.
 
 Point = dict[str, Any]
 ChoosePrompt = Callable[[Task, np.random.Generator], str]
+
+
+def is_learners(point: Point) -> bool:
+    """Whether the policy that is being finetuned played that round."""
+    return BASE_TASKS not in point and LOOKED_BY not in point
 
 
 @dataclass
@@ -29,13 +37,14 @@ class Rounds:
     settings: LoopSettings
     seed: int
     stream: str
+    notes_other_goals: bool = False
     played: list[Summary] = field(default_factory=list)
     curve: list[Point] = field(default_factory=list)
     spent: int = 0  # Environment steps.
     _counts: Counter[str] = field(default_factory=Counter)
 
     def play(
-        self, policy: Policy, size: int, prompt: ChoosePrompt | None, tasks: Sequence[Task]
+        self, policy: Policy | Demonstrator, size: int, prompt: ChoosePrompt | None, tasks: Sequence[Task]
     ) -> list[Summary]:
         """One round, which the budget may cut short. Without `prompt`, it is a round of the base policy."""
         plans, summaries = self._plans(size, tasks), list[Summary]()
@@ -47,21 +56,23 @@ class Rounds:
             wave = plans[len(summaries) :][: math.ceil((self.settings.steps - self.spent) / longest)]
             # Later rounds rest on these outcomes, so even an error must stay as it is on resuming.
             summaries += self._note(self.rollouts.run(wave, policy, retry_stored_errors=False))
-        original = score([summary for summary in summaries if summary.prompt == summary.original_prompt])
+        original = score([summary for summary in summaries if _is_trial(summary)])
         pooled = score([summary for summary in summaries if summary.prompt != summary.original_prompt])
+        names = [task.name for task in tasks]
         self.curve.append(
             original
             | {"env_steps": self.spent, "played": len(self.played)}
             | ({"pool_success_rate": pooled["success_rate"]} if pooled["episodes"] else {})
-            | ({} if prompt else {BASE_TASKS: [task.name for task in tasks]})
+            | ({BASE_TASKS: names} if not prompt else {} if tasks is self.tasks else {TASKS: names})
         )
         return summaries
 
     def resume(self, curve: Sequence[Point]) -> Iterator[tuple[Point, list[Summary]]]:
         """Each round after the first, which has just been read from the store by playing it."""
         self.curve = list(curve[:1])
+        by_name = {task.name: task for task in self.tasks}
         for point in curve[1:]:
-            tasks = [task for task in self.tasks if task.name in point.get(BASE_TASKS, [task.name])]
+            tasks = [by_name[name] for name in point.get(TASKS) or point.get(BASE_TASKS) or by_name]
             summaries = []
             for plan in self._plans(point["played"] - len(self.played), tasks):
                 if not (summary := self.rollouts.store.find(plan.task.name, plan.index)):
@@ -76,9 +87,7 @@ class Rounds:
         return max(self.spent / self.settings.steps, rounds)
 
     def is_over(self) -> bool:
-        counted = (
-            each for each in reversed(self.played) if each.labelled and each.prompt == each.original_prompt
-        )
+        counted = (each for each in reversed(self.played) if each.labelled and _is_trial(each))
         rate = sum(summary.success for summary in islice(counted, RECENT_EPISODES)) / RECENT_EPISODES
         return self.share_used() >= 1 or rate >= (self.settings.until or math.inf)
 
@@ -93,6 +102,17 @@ class Rounds:
         plans, counts = [], self._counts.copy()
         for number in range(len(self.played), len(self.played) + size):
             task = limited[number % len(limited)]
-            plans.append(Plan(task, counts[task.name], self.seed, task.instruction, stream=self.stream))
+            plan = Plan(task, counts[task.name], self.seed, task.instruction, stream=self.stream)
+            plans.append(replace(plan, other_tasks=self._neighbours(task)))
             counts[task.name] += 1
         return plans
+
+    def _neighbours(self, task: Task) -> tuple[Task, ...]:
+        if not (self.notes_other_goals and task.scene):
+            return ()
+        return tuple(each for each in self.tasks if each.scene == task.scene and each.goals != task.goals)
+
+
+def _is_trial(summary: Summary) -> bool:
+    """Of a policy under the original prompt, which is what a success rate is about."""
+    return summary.prompt == summary.original_prompt and summary.policy != REPLAY

@@ -61,11 +61,6 @@ def state_parts(obs: Arrays, sizes: dict[str, int], encoder: Encoder | None) -> 
     return parts
 
 
-def state_vectors(obs: Arrays, sizes: dict[str, int], encoder: Encoder | None) -> np.ndarray:
-    """[batch, sum of sizes]"""
-    return np.concatenate(list(state_parts(obs, sizes, encoder).values()), axis=1, dtype=np.float32)
-
-
 class Normaliser(nn.Module):
     """Z-scores. The statistics are buffers, so they travel with the weights."""
 

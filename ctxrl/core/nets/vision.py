@@ -1,12 +1,34 @@
-"""Frames as the features of a frozen, pretrained encoder."""
+"""Frames as what networks read: a pretrained encoder's features, or thumbnails."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
+from PIL import Image
+
 from ctxrl.core.episode import Episode
 from ctxrl.core.protocols import Arrays, Encoder, encoder_of, is_image
+from ctxrl.core.settings import THUMBNAIL
+
+THUMBNAIL_SIDE = 64
 
 Encoders = Callable[[str], Encoder]  # By name, for loading a network that was trained with one.
+
+
+class Thumbnails:
+    name = THUMBNAIL
+
+    def __call__(self, frames: np.ndarray) -> np.ndarray:
+        size = THUMBNAIL_SIDE, THUMBNAIL_SIDE
+        shrunk = [Image.fromarray(frame).resize(size, Image.Resampling.BOX) for frame in frames]
+        return np.stack([np.ravel(np.asarray(each)) for each in shrunk])
+
+
+THUMBNAILS = Thumbnails()
+
+
+def learns_to_see(policy: object) -> bool:
+    return encoder_of(policy) is THUMBNAILS
 
 
 def is_proprioception(key: str, declared: Sequence[str] = ()) -> bool:
@@ -34,7 +56,7 @@ def encoded(obs: Arrays, encoder: Encoder | None) -> Arrays:
 
 def without_frames(episode: Episode) -> Episode:
     """Its summary keeps their size, so that they can be drawn again from its states."""
-    side = max((rows.shape[1] for key, rows in episode.obs.items() if is_image(key)), default=0)
+    side = max((rows.shape[1] for rows in episode.obs.values() if rows.ndim == 4), default=0)
     summary = replace(episode.summary, dropped_frames=side or episode.summary.dropped_frames)
     return replace(episode, summary=summary, obs=encoded(episode.obs, None))
 

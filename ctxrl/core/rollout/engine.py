@@ -14,7 +14,7 @@ from ctxrl.core.episode import Episode, EpisodeStore, Plan, Summary, derive_seed
 from ctxrl.core.errors import CtxrlError, UsageError
 from ctxrl.core.nets.vision import without_frames
 from ctxrl.core.protocols import Arrays, Demonstrator, Policy, Task, View
-from ctxrl.core.rollout.jobs import Crash, Play, Request, Workers, stack
+from ctxrl.core.rollout.jobs import Crash, Job, Play, Request, Workers, stack
 from ctxrl.core.rollout.video import own_frames, rendered
 
 log = logging.getLogger(__name__)
@@ -41,6 +41,7 @@ class Rollouts(ABC):
 
     def __init__(self, store: EpisodeStore, view: View, workers: Workers | None) -> None:
         self.store, self.view, self._renderers = store, view, workers
+        self._loaded: dict[int, str] = {}  # The task that each worker ran last.
 
     @abstractmethod
     def run(
@@ -56,12 +57,51 @@ class Rollouts(ABC):
         frames = own_frames(episode, steps)
         return rendered(task, episode, steps, self._renderers) if frames is None else frames
 
+    def run_jobs[Result](self, jobs: Sequence[Job[Result]]) -> Iterator[tuple[int, Result]]:
+        """Jobs that need no policy. Yields each one's number and result, as it comes."""
+        workers, attempts = self._renderers, Counter[int]()
+        assert workers
+        queues: dict[str, deque[int]] = {}
+        for number, job in enumerate(jobs):
+            queues.setdefault(job.task.name, deque()).append(number)
+        running: dict[int, int] = {}
+        finished: list[tuple[int, Result]] = []
+        while True:
+            for worker in range(workers.size):
+                if queues and worker not in running:
+                    running[worker] = self._take_next(worker, queues)
+                    workers.send(worker, jobs[running[worker]])
+            yield from finished
+            if not running:
+                return
+            finished = []
+            for worker, message in workers.receive():
+                number = running.pop(worker)
+                attempts[number] += 1
+                if not isinstance(message, Crash):
+                    finished.append((number, message))
+                elif attempts[number] < ATTEMPTS:
+                    queues.setdefault(jobs[number].task.name, deque()).append(number)
+                else:
+                    raise CtxrlError(f"a worker failed on {jobs[number].task.name}: {message.reason}")
+
+    def _take_next[Work](self, worker: int, queues: dict[str, deque[Work]]) -> Work:
+        """Loading a scene takes seconds, so a worker stays with its task while that has work left."""
+        task = self._loaded.get(worker)
+        if task not in queues:
+            crowd = Counter(self._loaded.values())
+            task = max(queues, key=lambda name: len(queues[name]) / (1 + crowd[name]))
+        self._loaded[worker] = task
+        work = queues[task].popleft()
+        if not queues[task]:
+            del queues[task]
+        return work
+
 
 class WorkerRollouts(Rollouts):
     def __init__(self, workers: Workers, store: EpisodeStore, view: View, keep_frames: bool = True) -> None:
         super().__init__(store, view, workers)
         self.workers, self._keep_frames = workers, keep_frames
-        self._loaded: dict[int, str] = {}  # The task that each worker ran last.
         self._errors_in_a_row = 0
 
     def run(
@@ -116,7 +156,7 @@ class WorkerRollouts(Rollouts):
         while True:
             for worker in range(self.workers.size):
                 if queues and worker not in in_progress:
-                    launch(worker, RunningEpisode(self._next_plan(worker, queues)))
+                    launch(worker, RunningEpisode(self._take_next(worker, queues)))
             yield from finished  # After launching, so that no worker waits for the disk.
             if not in_progress:
                 return
@@ -137,18 +177,6 @@ class WorkerRollouts(Rollouts):
                 # Not `isinstance`, which reads `identity` and so hashes the weights.
                 for worker, actions in decide(cast(Policy, policy), requests, in_progress):
                     self.workers.send(worker, actions)
-
-    def _next_plan(self, worker: int, queues: dict[str, deque[Plan]]) -> Plan:
-        """Loading a scene takes seconds, so a worker stays with its task while that has episodes left."""
-        task = self._loaded.get(worker)
-        if task not in queues:
-            crowd = Counter(self._loaded.values())
-            task = max(queues, key=lambda name: len(queues[name]) / (1 + crowd[name]))
-        self._loaded[worker] = task
-        plan = queues[task].popleft()
-        if not queues[task]:
-            del queues[task]
-        return plan
 
     def _stop_if_broken(self, summary: Summary) -> None:
         self._errors_in_a_row = self._errors_in_a_row + 1 if summary.outcome == "error" else 0

@@ -1,21 +1,23 @@
 """What a worker does with its environment. `Play` is the one loop that steps a robot."""
 
+import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
 from ctxrl.core.episode import Episode, Outcome, Plan, Summary
 from ctxrl.core.errors import CtxrlError
-from ctxrl.core.protocols import Arrays, Demonstrator, Env, Task, View, is_image
+from ctxrl.core.protocols import Arrays, Demonstrator, Env, PosableEnv, Task, View, is_image
 
 Ask = Callable[[Arrays], np.ndarray]  # An observation for the policy, and the chunk of actions it returns.
 Gate = Callable[[np.ndarray], np.ndarray | None]  # The action to take in an action's place. None ends there.
 
 
 DEMONSTRATOR_FRAME_STRIDE = 5  # As often as a VLA replans on LIBERO.
+OTHER_GOALS_STRIDE = 4  # Checking one costs a tenth of a step.
 
 
 class Job[Result](Protocol):
@@ -51,6 +53,7 @@ class Recording:
     states: list[np.ndarray] = field(default_factory=list)
     captions: list[str] = field(default_factory=list)
     decision_steps: list[int] = field(default_factory=list)
+    other_goals: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -86,10 +89,13 @@ class Play:
                 yield action, number % DEMONSTRATOR_FRAME_STRIDE == 0
 
         moves = demonstrated(self.demonstrator) if self.demonstrator else served()
+        pending = _unreached(env, self.plan.other_tasks)
         while not success and len(actions) < self.task.max_steps:
             if obs is not None:
                 seen[len(actions)] = obs
-            action, observes_next = next(moves)
+            if (move := next(moves, None)) is None:
+                break
+            action, observes_next = move
             if not np.isfinite(action).all():
                 raise ValueError("the policy returned an action that is not finite")
             if (admitted := gate(np.array(action, np.float64))) is None:
@@ -99,6 +105,9 @@ class Play:
             # State costs next to nothing, and every row is a training sample. Frames are dear.
             observe = (observes_next or self.view.obs == "state") and len(actions) < self.task.max_steps
             obs, success = env.step(admitted, observe)
+            if pending and (success or len(actions) % OTHER_GOALS_STRIDE == 0):
+                before, pending = pending, _unreached(env, pending)
+                recording.other_goals |= {task.name: len(actions) for task in before if task not in pending}
         return success
 
     def episode(self, env: Env, recording: Recording, outcome: Outcome, error: str = "") -> Episode:
@@ -106,8 +115,9 @@ class Play:
         steps = len(recording.actions)
         seen = {step: obs for step, obs in recording.seen.items() if step < steps}
         decision_steps = [step for step in recording.decision_steps if step < steps]
+        reached = json.dumps(recording.other_goals) if recording.other_goals else ""
         return Episode(
-            summary=Summary.of(self.plan, self.policy, outcome, steps, error),
+            summary=replace(Summary.of(self.plan, self.policy, outcome, steps, error), reached=reached),
             init_state=env.init_state,
             actions=np.array(recording.actions) if steps else np.empty((0, self.task.action_size)),
             states=np.array(recording.states[:steps]) if steps else np.empty((0, 0)),
@@ -116,6 +126,10 @@ class Play:
             decisions={"steps": np.array(decision_steps)} if decision_steps else {},
             captions=recording.captions[:steps],
         )
+
+
+def _unreached(env: Env, tasks: tuple[Task, ...]) -> tuple[Task, ...]:
+    return tuple(task for task in tasks if not cast(PosableEnv, env).has_reached(task))
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from ctxrl.backends.policies.dit.eyes import FEATURES, Eye
 from ctxrl.core.nets.observations import Normaliser
 
 TIME_FREQUENCIES = 8
@@ -60,11 +61,17 @@ class Block(nn.Module):
 class DiffusionTransformer(nn.Module):
     frequencies: torch.Tensor
 
-    def __init__(self, shape: Shape, state_size: int, action_size: int, text_size: int) -> None:
+    def __init__(
+        self, shape: Shape, state_size: int, action_size: int, text_size: int, cameras: int = 0
+    ) -> None:
+        """`cameras` are those that it learns to see. Any other features are part of the state."""
         super().__init__()
         width, context, token_size = shape.width, shape.context_width, shape.actions_per_token * action_size
         self.state_normaliser, self.action_normaliser = Normaliser(state_size), Normaliser(action_size)
-        self.state_in = nn.Linear(state_size, context)
+        self.eyes = nn.ModuleList(Eye() for _ in range(cameras))
+        self.state_in = nn.Linear(state_size + cameras * FEATURES, context)
+        # Denoising teaches new eyes slowly, so they are also trained to guess the chunk outright.
+        self.guess = nn.Linear(2 * width, shape.horizon * action_size) if cameras else None
         self.text_in = nn.Linear(text_size, 2 * context)
         self.context_out = nn.Sequential(
             nn.SiLU(), nn.Linear(context, context), nn.SiLU(), nn.Linear(context, 2 * width)

@@ -10,15 +10,16 @@ import numpy as np
 import torch
 
 from ctxrl.backends.hub import pinned
+from ctxrl.backends.policies.dit.eyes import FEATURES, LARGEST_SHIFT
 from ctxrl.backends.policies.dit.network import DiffusionTransformer, Shape
 from ctxrl.backends.policies.dit.text import TextEncoder
 from ctxrl.core.episode import Episode
 from ctxrl.core.errors import UsageError
 from ctxrl.core.files import write_json
 from ctxrl.core.nets import flow
-from ctxrl.core.nets.observations import mlp, state_sizes, state_vectors
+from ctxrl.core.nets.observations import mlp, state_parts, state_sizes
 from ctxrl.core.nets.tensors import fingerprint, load_tensors, restore, save_tensors
-from ctxrl.core.nets.vision import Encoders, is_proprioception
+from ctxrl.core.nets.vision import THUMBNAILS, Encoders, is_proprioception
 from ctxrl.core.protocols import Arrays, CloningBatch, Encoder, View, is_image
 from ctxrl.core.utils.threads import use_threads_for
 
@@ -27,6 +28,7 @@ STATE_NOISE, PRECISE_STATE_NOISE = 0.1, 0.03
 # In demonstrations the scene alone tells what comes next, so a policy learns to ignore its prompt.
 # Swapping this share of the scene's features between samples makes the words worth reading.
 SCENE_SWAP = 0.2
+BATCH, BATCH_OF_FRAMES = 256, 64
 UNIT = 1 + 1e-6
 TEXT_GAIN = 10.0  # Brings a unit vector's entries near the scale of the state's.
 
@@ -47,7 +49,7 @@ class Interface:
 
 
 class DitPolicy:
-    cloning_batch, update_rows = 256, 1024
+    update_rows = 1024
 
     def __init__(
         self,
@@ -59,8 +61,10 @@ class DitPolicy:
     ) -> None:
         self.shape, self.interface, self._text, self._device = shape, interface, text, device
         self.encoder = encoder
+        self._cameras = [key for key in interface.state_sizes if is_image(key) and encoder is THUMBNAILS]
+        sizes = {key: size for key, size in interface.state_sizes.items() if key not in self._cameras}
         self.network = DiffusionTransformer(
-            shape, sum(interface.state_sizes.values()), interface.action_size, interface.text_size
+            shape, sum(sizes.values()), interface.action_size, interface.text_size, len(self._cameras)
         ).to(device)
         use_threads_for(sum(parameter.numel() for parameter in self.network.parameters()))
         self.view = View("pixels" if encoder else "state", interface.image_size)
@@ -71,12 +75,13 @@ class DitPolicy:
         self._is_scene = torch.cat(
             [
                 torch.full((size,), is_image(key) if encoder else not is_proprioception(key))
-                for key, size in interface.state_sizes.items()
+                for key, size in (sizes | dict.fromkeys(self._cameras, FEATURES)).items()
             ]
         )
         self.horizon = shape.horizon
         self.noise_shape: tuple[int, ...] = (shape.horizon, interface.action_size)
         self.cloning_rate = 0.2 / shape.width
+        self.cloning_batch = BATCH_OF_FRAMES if self._cameras else BATCH
 
     @classmethod
     def untrained(
@@ -107,7 +112,7 @@ class DitPolicy:
         )
         torch.manual_seed(seed)
         policy = cls(shape, interface, text, encoder, device)
-        states = [state_vectors(episode.obs, interface.state_sizes, encoder) for episode in episodes]
+        states = [policy._inputs(episode.obs)[0] for episode in episodes]
         policy.network.state_normaliser.fit(np.concatenate(states))
         policy.network.action_normaliser.fit(actions)
         return policy
@@ -183,7 +188,10 @@ class DitPolicy:
         return head.to(self._device)
 
     def cloning_loss(self, batch: CloningBatch, generator: torch.Generator) -> torch.Tensor:
-        state = self._state(batch.obs)
+        shift = (0, 0)
+        if self._cameras and not batch.precise:
+            shift = (*torch.randint(-LARGEST_SHIFT, LARGEST_SHIFT + 1, (2,), generator=generator).tolist(),)
+        state = self._state(batch.obs, shift)
         if not batch.precise:
             swapped = (torch.rand(state.shape, generator=generator) < SCENE_SWAP) & self._is_scene
             donors = torch.randperm(len(state), generator=generator).to(self._device)
@@ -193,7 +201,9 @@ class DitPolicy:
         actions = self.network.action_normaliser(self._tensor(batch.actions))
         prompts, rows = np.unique(batch.prompts, return_inverse=True)  # A batch repeats a few.
         context = self.network.context(state, self._words(prompts.tolist()), torch.from_numpy(rows))
-        return flow.matching_loss(self._velocity(context), actions, generator)
+        loss = flow.matching_loss(self._velocity(context), actions, generator)
+        guess = self.network.guess
+        return loss + (guess(context) - actions.flatten(1)).abs().mean() if guess else loss
 
     def check_prompt(self, prompt: str) -> None:
         self._text([prompt])
@@ -224,9 +234,20 @@ class DitPolicy:
     def _velocity(self, context: torch.Tensor) -> flow.Velocity:
         return functools.partial(self.network.velocity, context)
 
-    def _state(self, obs: Arrays) -> torch.Tensor:
-        state = state_vectors(obs, self.interface.state_sizes, self.encoder)
-        return self.network.state_normaliser(self._tensor(state))
+    def _inputs(self, obs: Arrays) -> tuple[np.ndarray, list[np.ndarray]]:
+        """The vector that is normalised, and each camera's thumbnails."""
+        parts = state_parts(obs, self.interface.state_sizes, self.encoder)
+        nothing = np.empty((len(next(iter(parts.values()))), 0))
+        thumbnails = [parts.pop(key) for key in self._cameras]
+        return np.concatenate([nothing, *parts.values()], axis=1, dtype=np.float32), thumbnails
+
+    def _state(self, obs: Arrays, shift: tuple[int, ...] = (0, 0)) -> torch.Tensor:
+        vector, thumbnails = self._inputs(obs)
+        seen = [
+            eye(torch.tensor(frames, device=self._device), shift)
+            for eye, frames in zip(self.network.eyes, thumbnails, strict=True)
+        ]
+        return torch.cat([self.network.state_normaliser(self._tensor(vector)), *seen], dim=1)
 
     def _tensor(self, values: np.ndarray) -> torch.Tensor:
         return torch.as_tensor(values, dtype=torch.float32, device=self._device)

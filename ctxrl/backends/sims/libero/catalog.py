@@ -12,9 +12,10 @@ from ctxrl.backends.sims.libero.libraries import import_benchmark
 from ctxrl.backends.sims.panda import ACTION_CONVENTION
 from ctxrl.backends.sims.panda.libraries import physics, unattended
 from ctxrl.backends.sims.robosuite.backend import TASKS as ROBOSUITE_TASKS
+from ctxrl.core.episode import derive_seed
 from ctxrl.core.errors import UsageError, unknown
 from ctxrl.core.object_poses import TABLE
-from ctxrl.core.protocols import Task
+from ctxrl.core.protocols import Goal, Task
 
 # The step limits of openpi's evaluation. A LIBERO-PRO suite has its parent's.
 _STANDARD = {"libero_spatial": 220, "libero_object": 280, "libero_goal": 300, "libero_10": 520}
@@ -154,6 +155,9 @@ def _describe(task_name: str) -> Task:
         physics=physics(),
         start_supports=_supports(details, details.initial),
         goal_supports=_supports(details, details.goal),
+        scene=f"{derive_seed(sorted(details.categories.items()), sorted(details.initial)):08x}",
+        objects=tuple(details.categories[name] for name in _slots(details)),
+        goals=tuple(_goal(details, predicate) for predicate in details.goal),
         redrawable=True,
         other_instructions=(("filename", suite.get_task(index).language), ("bddl", _as_written(details))),
     )
@@ -164,17 +168,24 @@ def _as_written(details: Problem) -> str:
     return " ".join(details.path.read_text().partition("(:language")[2].partition(")")[0].split())
 
 
-def _supports(details: Problem, predicates: tuple[Predicate, ...]) -> tuple[tuple[int, int], ...]:
-    """By slot, as `sensors` orders them. The table, or the floor, has none."""
+def _slots(details: Problem) -> dict[str, int]:
+    """As `sensors` orders them. The table, or the floor, has none."""
     fixtures = [name for name, kind in details.categories.items() if not kind.endswith(("table", "floor"))]
     names = sorted({*fixtures} - details.objects) + sorted(details.objects)
-    slot = {name: number for number, name in enumerate(names)}
-    placements = [predicate[1:] for predicate in predicates if predicate[0] in ("on", "in")]
-    return tuple(
-        (slot[thing], slot.get(details.regions.get(place, place), TABLE))
-        for thing, place in placements
-        if thing in details.objects
-    )
+    return {name: number for number, name in enumerate(names)}
+
+
+def _goal(details: Problem, predicate: Predicate) -> Goal:
+    relation, thing, *rest = predicate
+    place, slots = rest[0] if rest else thing, _slots(details)
+    owner = details.regions.get(place, place)
+    region, slot = place.removeprefix(owner), slots.get(owner, TABLE)
+    return Goal("put", slots.get(thing, TABLE), slot, region) if rest else Goal(relation, slot, TABLE, region)
+
+
+def _supports(details: Problem, predicates: tuple[Predicate, ...]) -> tuple[tuple[int, int], ...]:
+    placed = [each for each in predicates if each[0] in ("on", "in") and each[1] in details.objects]
+    return tuple((goal.thing, goal.support) for goal in (_goal(details, each) for each in placed))
 
 
 def standard_instructions() -> list[str]:

@@ -1,5 +1,6 @@
 """One LIBERO task as an `Env`. Import it after `libraries.import_simulator()`."""
 
+import functools
 from typing import Any
 
 import mujoco
@@ -7,10 +8,10 @@ import numpy as np
 from libero.libero.envs.env_wrapper import ControlEnv
 
 from ctxrl.backends.sims.libero import catalog
-from ctxrl.backends.sims.libero.sensors import StateSensor
+from ctxrl.backends.sims.libero.posing import Poser
 from ctxrl.backends.sims.panda.env import PandaEnv
 from ctxrl.backends.sims.panda.stock import Stage
-from ctxrl.core.protocols import Arrays
+from ctxrl.core.protocols import Arrays, Task
 
 IDLE = np.array([0.0, 0, 0, 0, 0, 0, -1])
 SETTLING_STEPS = 10
@@ -62,14 +63,32 @@ class LiberoEnv(PandaEnv):
         )
         return LiberoStage(self._wrapper.env)
 
-    def _sense(self) -> Arrays:
-        return self._sensor.read()
+    def sense(self) -> Arrays:
+        return self._poser.sensor.read()
+
+    def load(self, state: np.ndarray, first: Arrays) -> None:
+        self._poser.load(state, first)
+        self.world._post_process()  # Lights a stove that is on.
+
+    def pose(self, wanted: Arrays) -> bool:
+        return self._poser.pose(wanted)
+
+    def has_reached(self, task: Task) -> bool:
+        known = self.world.object_states_dict  # A region of the table may be another task's alone.
+        return all(
+            set(goal[1:]) <= known.keys() and self.world._eval_predicate(goal)
+            for goal in catalog.problem(task.name).goal
+        )
+
+    @functools.cached_property
+    def _poser(self) -> Poser:
+        return Poser(self.world)
 
     def _load(self, state: np.ndarray) -> None:
         self._wrapper.set_init_state(state)
 
     def _begin(self, seed: int, official_start: int | None) -> Arrays:
-        self._sensor = StateSensor(self.world)
+        self._poser = Poser(self.world)  # Stock stepping has compiled a new model.
         self.init_state = self.state()
         if official_start is None:
             self.init_state[ARM_JOINTS] += np.random.default_rng(seed).normal(0, ARM_SPREAD, 7)

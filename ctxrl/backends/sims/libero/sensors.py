@@ -25,11 +25,11 @@ class StateSensor:
     def __init__(self, world: Any) -> None:
         model, robot = world.sim.model._model, world.robots[0]
         self._data = world.sim.data._data
-        self._site = robot.eef_site_id
-        self._hand = model.body(robot.robot_model.eef_name).id
-        self._fingers = robot._ref_gripper_joint_pos_indexes
+        self.site = robot.eef_site_id
+        self.hand = model.body(robot.robot_model.eef_name).id
+        self.fingers = robot._ref_gripper_joint_pos_indexes
         names = sorted(world.fixtures_dict) + sorted(world.objects_dict)
-        self._bodies = np.array([world.obj_body_id[name] for name in names])
+        self.bodies = np.array([world.obj_body_id[name] for name in names])
         self._joints = [
             (slot, column, model.joint(joint).qposadr[0])
             for slot, name in enumerate(sorted(world.fixtures_dict))
@@ -38,18 +38,18 @@ class StateSensor:
 
     def read(self) -> Arrays:
         data = self._data
-        hand = data.site_xpos[self._site].copy()
+        hand = data.site_xpos[self.site].copy()
         slots = np.zeros((MAX_OBJECTS, POSE_SIZE), np.float32)
-        used = slots[: len(self._bodies)]
-        positions = data.xpos[self._bodies]
+        used = slots[: len(self.bodies)]
+        positions = data.xpos[self.bodies]
         used[:, POSITION] = positions
         used[:, FROM_HAND] = positions - hand
-        used[:, QUATERNION] = data.xquat[self._bodies][:, XYZW]
+        used[:, QUATERNION] = data.xquat[self.bodies][:, XYZW]
         for slot, column, address in self._joints:
             slots[slot, column] = data.qpos[address]
         return {
             HAND: hand,
-            WRIST: data.xquat[self._hand][XYZW],
-            FINGERS: data.qpos[self._fingers],
+            WRIST: data.xquat[self.hand][XYZW],
+            FINGERS: data.qpos[self.fingers],
             OBJECTS: slots.ravel(),
         }

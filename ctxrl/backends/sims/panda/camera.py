@@ -1,5 +1,6 @@
-"""Rendering a simulator's cameras, with the same pixels as stock robosuite."""
+"""Rendering a simulator's cameras, with the same pixels as stock robosuite, or as a draft."""
 
+import contextlib
 import warnings
 from typing import Any
 
@@ -9,15 +10,18 @@ from robosuite.utils import binding_utils
 
 from ctxrl.backends.sims.egl import follow_claimed_card
 from ctxrl.backends.sims.panda.culling import Culler, Pass
+from ctxrl.backends.sims.panda.draft import simplified
 from ctxrl.backends.sims.panda.libraries import APT_LINE
 from ctxrl.core.errors import UsageError
 
 COLLISION_GROUP = 0
 HIDDEN_GROUP = 5
+DRAFT_SIDE = 128  # Shrinking it to a thumbnail smooths its edges, as multisampling would.
 
 
 class Renderer:
-    def __init__(self, sim: Any, size: int) -> None:
+    def __init__(self, sim: Any, size: int, draft: bool = False) -> None:
+        size, self._draft = DRAFT_SIDE if draft else size, draft
         self._model, self._data = sim.model._model, sim.data._data
         self._model.vis.global_.offwidth = self._model.vis.global_.offheight = size
         try:
@@ -25,7 +29,8 @@ class Renderer:
             with warnings.catch_warnings(action="ignore"):
                 self._gl = binding_utils.GLContext(max_width=size, max_height=size, device_id=-1)
                 self._gl.make_current()
-            self._context = mujoco.MjrContext(self._model, mujoco.mjtFontScale.mjFONTSCALE_150)
+            with simplified(self._model) if draft else contextlib.nullcontext():
+                self._context = mujoco.MjrContext(self._model, mujoco.mjtFontScale.mjFONTSCALE_150)
         except UsageError:
             raise
         except Exception as error:  # Each OpenGL loader has its own exception types.
@@ -43,7 +48,7 @@ class Renderer:
         """An upright image [size, size, 3]."""
         self._gl.make_current()  # Otherwise another environment's context draws, wrongly and silently.
         self._camera.fixedcamid = self._model.camera(camera).id
-        first, *patches = self._culler.passes(self._data, self._camera.fixedcamid)
+        first, *patches = self._culler.passes(self._data, self._camera.fixedcamid, mirrors=not self._draft)
         image = self._draw(first)
         for patch in patches:
             image[patch.region] = self._draw(patch)[patch.region]

@@ -47,7 +47,7 @@ class PandaEnv(ABC):
         stage.correct(self.world.sim.model._model)
         correct_on_compiling(self.world, stage.correct)
         self.stepper = _fastest_exact_stepper(stage)
-        self._renderer: Renderer | None = None
+        self._renderers: dict[bool, Renderer] = {}  # By whether each draws drafts.
 
     @abstractmethod
     def _build(self) -> Stage: ...
@@ -57,7 +57,7 @@ class PandaEnv(ABC):
         """From a fresh layout to the first observation. Sets `init_state`."""
 
     @abstractmethod
-    def _sense(self) -> Arrays:
+    def sense(self) -> Arrays:
         """The observation without its images."""
 
     @abstractmethod
@@ -87,21 +87,26 @@ class PandaEnv(ABC):
         self._load(state)
         return self._frame(CAMERAS[0])
 
-    def _observe(self) -> Arrays:
-        observation = self._sense()
-        if self._view.obs == "pixels":
-            observation |= {f"{camera}_image": self._frame(camera) for camera in CAMERAS}
-        return observation
+    def look(self, draft: bool) -> Arrays:
+        sim = self.world.sim
+        mujoco.mj_comPos(sim.model._model, sim.data._data)
+        mujoco.mj_camlight(sim.model._model, sim.data._data)
+        return self._frames(draft)
 
-    def _frame(self, camera: str) -> np.ndarray:
-        if self._renderer is None:
-            self._renderer = Renderer(self.world.sim, self._view.image_size)
-        return self._renderer.frame(camera)
+    def _observe(self) -> Arrays:
+        return self.sense() | (self._frames() if self._view.obs == "pixels" else {})
+
+    def _frames(self, draft: bool = False) -> Arrays:
+        return {f"{camera}_image": self._frame(camera, draft) for camera in CAMERAS}
+
+    def _frame(self, camera: str, draft: bool = False) -> np.ndarray:
+        if draft not in self._renderers:
+            self._renderers[draft] = Renderer(self.world.sim, self._view.image_size, draft)
+        return self._renderers[draft].frame(camera)
 
     def _close_renderer(self) -> None:
-        if self._renderer:
-            self._renderer.close()
-            self._renderer = None
+        while self._renderers:
+            self._renderers.popitem()[1].close()
 
     def close(self) -> None:
         self._close_renderer()

@@ -54,7 +54,7 @@ class RobosuiteEnv(PandaEnv):
         self.init_state = self.state()
         return self._observe()
 
-    def _sense(self) -> Arrays:
+    def sense(self) -> Arrays:
         """By robosuite's own sensors, in its order, because some read what others have cached."""
         readings: Arrays = {}
         objects = []

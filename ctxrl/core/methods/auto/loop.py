@@ -7,21 +7,26 @@ from typing import Any
 import numpy as np
 import torch
 
-from ctxrl.core.episode import Episode, Summary
-from ctxrl.core.finetune.loop import CLONED, Finetuning
-from ctxrl.core.finetune.rounds import Point
+from ctxrl.core.episode import REPLAY, Episode, Summary
+from ctxrl.core.finetune.evidence import belief
+from ctxrl.core.finetune.loop import CLONED, DRAWN, Finetuning
+from ctxrl.core.finetune.rounds import LOOKED_BY, Point, is_learners
+from ctxrl.core.methods.auto.budget import TRIES, FirstSuccesses, shared_out
+from ctxrl.core.methods.auto.replay import Replayer
 from ctxrl.core.methods.auto.self_imitation import SelfImitation
+from ctxrl.core.methods.auto.successes import Successes
 from ctxrl.core.methods.auto.versions import Versions
 from ctxrl.core.methods.sac.dsrl import Dsrl
 from ctxrl.core.methods.sac.residual import ResidualSac
 from ctxrl.core.methods.sac.steering import noise_response
-from ctxrl.core.protocols import NoisePolicy, Policy
+from ctxrl.core.protocols import NoisePolicy, Policy, Task
 
 log = logging.getLogger(__name__)
 
 OPENING_EPISODES_BEFORE_CLONING = 3  # The base is about to be replaced, and can be played again if in doubt.
-# Shares of the budget: the most for the first round, and where it stops cloning to test what it has.
-OPENING, CLOSING = 0.25, 0.75
+# Shares of the budget: the most for the first round, where cloning stops waiting for replays, and where it
+# gives way to testing.
+OPENING, REPLAYING, CLOSING = 0.25, 0.4, 0.75
 STEERABLE_RESPONSE = 0.1
 
 
@@ -41,17 +46,25 @@ def choose_learner(policy: Policy, opening: Sequence[Episode], seed: int) -> str
 
 class AutoFinetuning(Finetuning):
     def run(self) -> tuple[Policy, dict[str, Any]]:
-        self._imitation = SelfImitation(
-            self.trained, self.prior, self.tasks, self.context.settings, self.seed, self.directory, self.read
+        settings, successes = self.context.settings, Successes(self.prior, self.tasks, self.read)
+        limited = [task.within(settings.time_limit) for task in self.tasks]  # As the workers hold them.
+        self._imitation = imitation = SelfImitation(
+            self.trained, successes, limited, settings, self.seed, self.directory, self.rollouts
         )
-        if not self.settings.steps and self._imitation.is_waiting():
-            self._imitation.clone([], self.trained)
+        helped = self.rounds.notes_other_goals = imitation.active and not settings.rollouts_only
+        # A real arm is never sent words that its operator has not seen.
+        searches = imitation.active and settings.search and not self.rollouts.real_time
+        proposer = self.context.proposer if searches else None
+        self._first_successes = FirstSuccesses(self.tasks, self.prior, successes, proposer, helped)
+        if not settings.steps and imitation.is_waiting():
+            imitation.clone([], self.trained)
         return super().run()
 
     def opening_size(self) -> int:
         longest = max(task.within(self.settings.time_limit).max_steps for task in self.tasks)
         size = min(super().opening_size(), int(OPENING * self.settings.steps / longest))
-        return min(size, OPENING_EPISODES_BEFORE_CLONING) if self._imitation.is_waiting() else size
+        soon = self._imitation.is_waiting() or self._first_successes.next_round([])[0]
+        return min(size, OPENING_EPISODES_BEFORE_CLONING) if soon else size
 
     def set_up(self, opening: Sequence[Episode], saved: Sequence[Point]) -> dict[str, torch.Tensor]:
         if not saved and self._may_clone():
@@ -63,6 +76,13 @@ class AutoFinetuning(Finetuning):
         return statistics | self._versions.tensors
 
     def play_round(self) -> list[Summary]:
+        summaries = self._look_for_first_successes() or self._play_a_policy()
+        if self._may_clone():
+            self._clone(self.learner.policy(exploring=False))
+            self.learner.base_changed()
+        return summaries
+
+    def _play_a_policy(self) -> list[Summary]:
         rounds = self.rounds
         doubted = self.evidence.in_doubt() if self._is_closing() else []
         if doubted and CLONED not in rounds.curve[-1]:
@@ -74,10 +94,15 @@ class AutoFinetuning(Finetuning):
             self._versions.keep("latest")
             if self.evidence.peak is self.evidence.latest:
                 self._versions.keep("peak")
-        if self._may_clone():
-            self._clone(self.learner.policy(exploring=False))
-            self.learner.base_changed()
         return summaries
+
+    def next_tasks(self) -> Sequence[Task]:
+        """A new policy, and the one that is about to be judged, play every task alike."""
+        recent = self.evidence.latest if is_learners(self.rounds.curve[-1]) else []
+        untested = CLONED in self.rounds.curve[-1] or len(recent) < len(self.tasks)
+        if len(self.tasks) == 1 or untested or self._is_closing():
+            return self.tasks
+        return shared_out(self.tasks, recent, self.settings.round_episodes)
 
     def learn(self, episodes: Iterable[Episode], own: bool) -> None:
         super().learn(episodes, own)
@@ -96,7 +121,33 @@ class AutoFinetuning(Finetuning):
         return policy, results | {"change": evidence.change(evidence.best(), evidence.improved())}
 
     def results(self) -> dict[str, Any]:
-        return super().results() | {CLONED: self._imitation.cloned}
+        imitation, played = self._imitation, self.rounds.played
+        used = {
+            "moved layouts": imitation.moves and imitation.cloned,
+            "replays": any(each.policy == REPLAY for each in played),
+            "other tasks' goals": any(each.reached for each in played),
+        }
+        drawn = sum(point.get(DRAWN, 0) for point in self.rounds.curve) or imitation.drawn
+        helped = [name for name, was in used.items() if was]
+        return super().results() | {CLONED: imitation.cloned, DRAWN: drawn, "simulator_help": helped}
+
+    def _look_for_first_successes(self) -> list[Summary]:
+        """A round of replays or of reworded prompts, if either is the best bet for a task that has none."""
+        rounds = self.rounds
+        replays, prompts = self._first_successes.next_round(rounds.played)
+        if self._is_closing() or not (replays or prompts):
+            return []
+        tasks = [task for task in replays or prompts for _ in range(TRIES)]
+        if replays:
+            replayer = Replayer({task.name: source for task, source in replays.items()})
+            summaries = rounds.play(replayer, len(tasks), lambda task, rng: task.instruction, tasks)
+        else:
+            words = {task.name: prompt for task, prompt in prompts.items()}
+            with self._imitation.undone():
+                summaries = rounds.play(self.base, len(tasks), lambda task, rng: words[task.name], tasks)
+        found = sum(summary.success for summary in summaries)
+        rounds.curve[-1] |= {LOOKED_BY: "replay" if replays else "search", "found": found}
+        return summaries
 
     def _is_closing(self) -> bool:
         """Also before the closing share, if another round like the last would use up the budget."""
@@ -106,9 +157,20 @@ class AutoFinetuning(Finetuning):
 
     def _may_clone(self) -> bool:
         """Only while enough of the budget is left to test the result."""
-        is_due = self.rounds.share_used() < CLOSING and self._imitation.is_due(self.rounds.played)
-        return not self.rounds.is_over() and (self._imitation.is_waiting() or is_due)
+        recent_rate = belief(self.evidence.latest).mean
+        is_due = self.rounds.share_used() < CLOSING and self._imitation.is_due(
+            self.rounds.played, recent_rate
+        )
+        if self.rounds.is_over() or not (self._imitation.is_waiting() or is_due):
+            return False
+        # Replays are about to bring more, and cloning is slow.
+        return (
+            self.rounds.share_used() >= REPLAYING
+            or not self._first_successes.next_round(self.rounds.played)[0]
+        )
 
     def _clone(self, policy: Policy) -> None:
         self._imitation.clone(self.rounds.played, policy)
         self.rounds.curve[-1][CLONED] = self._imitation.cloned
+        if self._imitation.drawn:
+            self.rounds.curve[-1][DRAWN] = self._imitation.drawn

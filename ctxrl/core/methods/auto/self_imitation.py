@@ -2,35 +2,49 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import IO
 
 import torch
 
-from ctxrl.core.episode import Episode, Summary
-from ctxrl.core.finetune.context import PriorData
-from ctxrl.core.methods.auto.layouts import MovedExamples, can_move
+from ctxrl.core.episode import Episode, Summary, derive_seed
+from ctxrl.core.methods.auto.examples import DrawnExamples, MovedExamples, can_draw, can_move, tells_poses
 from ctxrl.core.methods.auto.settings import AutoSettings
-from ctxrl.core.methods.cloning.training import Examples, clone
+from ctxrl.core.methods.auto.successes import Successes
+from ctxrl.core.methods.cloning.training import Examples, Samples, clone
 from ctxrl.core.nets.tensors import load_tensors
-from ctxrl.core.nets.vision import compact_for
+from ctxrl.core.nets.vision import compact_for, learns_to_see
 from ctxrl.core.protocols import CloneablePolicy, Policy, Task, encoder_of
+from ctxrl.core.rollout.engine import Rollouts
 
 log = logging.getLogger(__name__)
 
 SHARES_OF_SUCCESSES = 3  # For each share of rehearsal.
 # Cloning is repeated once there are this many times as many successes, and at least this many more.
-# Moved to other layouts, one success is worth many, and each further one adds less.
+# On other layouts one success is worth many, so a good policy can wait, as can one that is slow to clone.
 GROWTH, GROWTH_IF_MOVED = (1.5, 5), (3, 1)
+GOOD_RATE, GOOD_RATE_IF_DRAWN = 0.8, 0.85
 LAYOUTS_READ = 30  # Of the run's own episodes, for each task.
-UPDATES_PER_TASK, MOST_UPDATES = 400, 1600
+# For each task, and at most.
+UPDATES, UPDATES_TO_SEE, DRAWN_FRAMES = (400, 1600), (2000, 6000), (4000, 20_000)
 UNCLONED = -1
 MOST_SUCCESSES = 200  # Of the run's own, for each task. From there on only RL changes the policy.
 
 
-def clone_updates(settings: AutoSettings, tasks: Sequence[Task]) -> int:
-    return settings.clone_updates or min(UPDATES_PER_TASK * len(tasks), MOST_UPDATES)
+def clone_updates(settings: AutoSettings, policy: Policy, tasks: Sequence[Task]) -> int:
+    each, most = UPDATES_TO_SEE if learns_to_see(policy) else UPDATES
+    return settings.clone_updates or min(each * len(tasks), most)
+
+
+def drawn_frames(settings: AutoSettings, policy: Policy, tasks: Sequence[Task]) -> int:
+    """For each cloning. By default, no more than it will read."""
+    if not (settings.moves_layouts and isinstance(policy, CloneablePolicy) and can_draw(policy, tasks)):
+        return 0
+    read = clone_updates(settings, policy, tasks) * (settings.clone_batch or policy.cloning_batch)
+    return settings.drawn_frames or min(DRAWN_FRAMES[0] * len(tasks), DRAWN_FRAMES[1], read)
 
 
 def _reads(policy: CloneablePolicy) -> tuple[set[str], object]:
@@ -39,34 +53,49 @@ def _reads(policy: CloneablePolicy) -> tuple[set[str], object]:
 
 @dataclass
 class SelfImitation:
-    """Trains `policy` in place. Each cloning starts from its first weights, or overfitting would pile up."""
+    """Trains `policy` in place."""
 
     policy: Policy
-    prior: PriorData
+    successes: Successes
     tasks: Sequence[Task]
     settings: AutoSettings
     seed: int
     directory: Path
-    read: Callable[[Summary], Episode]
+    rollouts: Rollouts
 
     def __post_init__(self) -> None:
-        self.cloned = 0  # Episodes, in the latest cloning.
-        self._active = isinstance(self.policy, CloneablePolicy)
-        self._earlier = [each for each in self.prior.episodes if self.prior.worth_cloning(each.summary)]
+        policy = self.policy
+        self.cloned = self.drawn = 0  # Episodes and frames, in the latest cloning.
+        self.active = isinstance(policy, CloneablePolicy)
+        self._draws = drawn_frames(self.settings, policy, self.tasks)
+        movable = isinstance(policy, CloneablePolicy) and can_move(policy, self.tasks)
+        self.moves = bool(self._draws) or (self.settings.moves_layouts and movable)
+        # The base has learned its demonstrations already, but only where they were played.
+        self._given = len(self.successes.earlier) + self.moves * len(self.successes.demonstrations)
+        self._solved: set[str] = set()
         self._first_weights: list[torch.Tensor] = []
         self.generation = UNCLONED  # Otherwise, how many episodes the run had played at the latest cloning.
-        if self._earlier and not self._active:
+        if self._given and not self.active:
             log.info("this policy has no cloning loss, so RL begins at once")
 
     def is_waiting(self) -> bool:
         """Whether earlier stages left successes that have not been cloned yet."""
-        return self._active and bool(self._earlier) and self.generation == UNCLONED
+        return self.active and bool(self._given) and self.generation == UNCLONED
 
-    def is_due(self, played: Sequence[Summary]) -> bool:
-        own = sum(summary.success for summary in played)
-        factor, gain = GROWTH_IF_MOVED if self._moves(self.policy) else GROWTH
-        enough = len(self._earlier) + own >= max(factor * self.cloned, self.cloned + gain)
-        return self._active and self.settings.reclone and enough and own <= MOST_SUCCESSES * len(self.tasks)
+    def is_due(self, played: Sequence[Summary], recent_rate: float) -> bool:
+        own = self.successes.count(played)
+
+        def grown(factor: float, gain: int) -> bool:
+            return self._given + own >= max(factor * self.cloned, self.cloned + gain)
+
+        if self._draws:
+            enough = grown(*GROWTH_IF_MOVED) and (recent_rate < GOOD_RATE_IF_DRAWN or not self.cloned)
+        elif self.moves:
+            enough = grown(*GROWTH_IF_MOVED) or (recent_rate < GOOD_RATE and grown(*GROWTH))
+        else:
+            enough = grown(*GROWTH)
+        enough |= self.moves and self.successes.solved(played) != self._solved
+        return self.active and self.settings.reclone and enough and own <= MOST_SUCCESSES * len(self.tasks)
 
     def clone(self, played: Sequence[Summary], adapted: Policy) -> None:
         """`adapted` is the policy with whatever RL has added. Done before, this only restores its weights."""
@@ -75,27 +104,17 @@ class SelfImitation:
         through = adapted if _reads(adapted) == _reads(self.policy) else self.policy
         weights = through.trainable_parameters()
         self._first_weights = self._first_weights or [each.detach().cpu().clone() for each in weights]
-        self.rewind(UNCLONED)
-        own = (self.read(summary) for summary in played if summary.success)
-        successes = [*self._earlier, *(replace(each, obs=compact_for(through, each.obs)) for each in own)]
-        self.cloned, self.generation = len(successes), len(played)
+        if not self._draws:  # The same samples again would pile up overfitting. Drawn ones are always new.
+            self.rewind(UNCLONED)
+        self.cloned, self.generation = self._given + self.successes.count(played), len(played)
+        self._solved = self.successes.solved(played)
         log.info("cloning %d successes under the original prompt", self.cloned)
-        rehearsal = self.prior.rehearsal
-        counted = {each.summary for each in successes}
-        shown = (each for each in rehearsal if self._demonstrates(each.summary))
-        successes += [each for each in shown if each.summary not in counted]
-        sources = [self._examples(successes, through, played)] * SHARES_OF_SUCCESSES
-        sources += [Examples(rehearsal, through, "both")] if rehearsal else []
-        path = self._snapshot(self.generation)
-        clone(
-            through,
-            sources,
-            clone_updates(self.settings, self.tasks),
-            self.seed,
-            path,
-            self.settings,
-            precise=True,
-        )
+        updates, path = clone_updates(self.settings, self.policy, self.tasks), self._snapshot(self.generation)
+        with tempfile.TemporaryFile(dir=self.directory) as file:
+            sources = self._sources(through, played, file)
+            if rehearsal := self.successes.prior.rehearsal:
+                sources.append(Examples(rehearsal, through, "both"))
+            clone(through, sources, updates, self.seed, path, self.settings, precise=True)
 
     def rewind(self, generation: int) -> None:
         """Give the policy the weights that it had after that cloning."""
@@ -119,24 +138,28 @@ class SelfImitation:
         for path in set(self.directory.glob("cloning-*.safetensors")) - needed:
             path.unlink()
 
-    def _moves(self, policy: Policy) -> bool:
-        return (
-            self.settings.move_layouts
-            and isinstance(policy, CloneablePolicy)
-            and can_move(policy, self.tasks)
-        )
-
-    def _examples(
-        self, successes: Sequence[Episode], policy: CloneablePolicy, played: Sequence[Summary]
-    ) -> Examples:
-        if not self._moves(policy):
-            return Examples(successes, policy, "original")
-        early = [self.read(each) for each in played[: LAYOUTS_READ * len(self.tasks)] if each.labelled]
-        return MovedExamples(successes, policy, self.tasks, [*self.prior.episodes, *early])
-
-    def _demonstrates(self, summary: Summary) -> bool:
-        ours = any(task.name == summary.task for task in self.tasks)
-        return ours and summary.success and summary.prompt == summary.original_prompt
+    def _sources(self, policy: CloneablePolicy, played: Sequence[Summary], file: IO[bytes]) -> list[Samples]:
+        """One for each share of the successes in a batch."""
+        own: Iterable[Episode] = self.successes.own(played)
+        if not self._draws:
+            own = (replace(each, obs=compact_for(policy, each.obs)) for each in own)
+        episodes = [*self.successes.earlier, *own, *self.successes.demonstrations]
+        posed = [each for each in episodes if self.moves and (tells_poses(each) or not self._draws)]
+        if not posed:
+            return [Examples(episodes, policy, "original")] * SHARES_OF_SUCCESSES
+        early = [
+            self.successes.read(each) for each in played[: LAYOUTS_READ * len(self.tasks)] if each.labelled
+        ]
+        seen = [*self.successes.prior.episodes, *early]
+        if not self._draws:
+            return [MovedExamples(posed, policy, self.tasks, seen)] * SHARES_OF_SUCCESSES
+        seed = derive_seed(self.seed, self.generation)
+        drawn = DrawnExamples(posed, policy, self.tasks, seen, self._draws, seed, self.rollouts, file)
+        self.drawn, others = drawn.frames, [each for each in episodes if not tells_poses(each)]
+        return [
+            *[drawn] * (SHARES_OF_SUCCESSES - 1),
+            Examples(others, policy, "original") if others else drawn,
+        ]
 
     def _snapshot(self, played: int) -> Path:
         return self.directory / f"cloning-{played}.safetensors"

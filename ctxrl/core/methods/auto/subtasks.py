@@ -27,7 +27,8 @@ class Subtasks:
     steps_left: np.ndarray  # Until it gets there.
     rides_on: np.ndarray  # [rows, MAX_OBJECTS]: an object's own slot, then IN_HAND, then what it was put on.
     working: np.ndarray  # Whether the hand is moving a door, a drawer or a knob.
-    first_touch: int  # A row, or the number of rows if nothing moved.
+    # In order, each row at which the hand gets to a goal, with that goal. The last may be past the end.
+    touches: list[tuple[int, int]]
 
     @classmethod
     def of(cls, episode: Episode, goal_supports: Iterable[tuple[int, int]] = ()) -> Self:
@@ -51,10 +52,11 @@ class Subtasks:
                 begun, done = int(np.argmax(share > BEGUN)), _let_go(share > DONE, steps)
                 working[begun:done] = True
                 touches += [(begun, obj), (done, obj)]
-        when, targets = np.array(sorted(touches) or [(rows, TABLE)]).T
+        touches = sorted(touches) or [(rows, TABLE)]
+        when, targets = np.array(touches).T
         coming = np.searchsorted(when, np.arange(rows), "right").clip(max=len(when) - 1)
         arrival = np.append(steps, episode.summary.steps)[when[coming]]
-        return cls(targets[coming], np.maximum(arrival - steps, 0), rides_on, working, int(when[0]))
+        return cls(targets[coming], np.maximum(arrival - steps, 0), rides_on, working, touches)
 
 
 def _let_go(at_rest: np.ndarray, steps: np.ndarray) -> int:

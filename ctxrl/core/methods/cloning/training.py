@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 import torch
@@ -21,11 +21,29 @@ from ctxrl.core.utils.threads import coarse_products
 
 WARM_UP = 0.03
 SECONDS_BETWEEN_SNAPSHOTS = 20
+BRISKNESS, MOST_COPIES = 4, 32  # A step of a success that took twice as long is sampled a sixteenth as often.
 
 
 # Which words go with a step: the prompt that was sent, its sub-step's caption, either at random, or the
 # task's own instruction.
 Labels = Literal["prompts", "captions", "both", "original"]
+
+
+def briskness(successes: Sequence[Episode]) -> np.ndarray:
+    """What each step of each success is worth, from 0 to 1. A slow one stalled or fumbled on its way."""
+    tasks = np.array([each.summary.task for each in successes])
+    steps = np.array([each.summary.steps for each in successes])
+    quickest = {task: steps[tasks == task].min() for task in set(tasks)}
+    return (np.array([quickest[task] for task in tasks]) / steps) ** BRISKNESS
+
+
+class Samples(Protocol):
+    prompts: Sequence[str]
+
+    def prepare(self) -> None:
+        """Do any slow work that `sample` needs. A finished cloning never asks."""
+
+    def sample(self, size: int, rng: np.random.Generator) -> CloningBatch: ...
 
 
 class Examples:
@@ -53,11 +71,20 @@ class Examples:
         )
         words = [_words(episode, step, labels) for episode in episodes for step in episode.obs_steps]
         self.labels = np.array(words, object)  # [rows, 2], of which a sample takes either.
+        self.prompts: Sequence[str] = sorted(set(self.labels.flat))
         names = [episode.summary.task if labels == "original" else "" for episode in episodes]
         groups = np.repeat(
             np.unique(names, return_inverse=True)[1], [len(each.obs_steps) for each in episodes]
         )
-        self._grouped_rows, self._group_sizes = np.argsort(groups, kind="stable"), np.bincount(groups)
+        rows = np.arange(len(groups))
+        if labels == "original":
+            copies = np.ceil(MOST_COPIES * briskness(episodes)).astype(int)
+            rows = np.repeat(rows, np.repeat(copies, [len(each.obs_steps) for each in episodes]))
+        self._grouped_rows = rows[np.argsort(groups[rows], kind="stable")]
+        self._group_sizes = np.bincount(groups[rows])
+
+    def prepare(self) -> None:
+        pass
 
     def sample(self, size: int, rng: np.random.Generator) -> CloningBatch:
         sizes = self._group_sizes
@@ -87,7 +114,7 @@ def _words(episode: Episode, step: int, labels: Labels) -> tuple[str, str]:
 
 def clone(
     policy: CloneablePolicy,
-    sources: Sequence[Examples],
+    sources: Sequence[Samples],
     updates: int,
     seed: int,
     snapshot_path: Path,
@@ -95,11 +122,13 @@ def clone(
     precise: bool = False,
 ) -> float:
     """Train on equal shares of each source, resuming from the snapshot if any. Returns the final loss."""
-    policy.learn_instructions(sorted({label for source in sources for label in source.labels.flat}))
+    policy.learn_instructions(sorted({prompt for source in sources for prompt in source.prompts}))
     parameters = policy.trainable_parameters()
     optimizer = torch.optim.AdamW(parameters, betas=(0.9, 0.95), weight_decay=0.01, fused=True)
     snapshot = Snapshot(snapshot_path, {"policy": optimizer}, {})
     done, mean_loss = snapshot.load() or (0, 0.0)
+    for source in sources if done < updates else ():
+        source.prepare()
     rate, next_save = settings.clone_rate or policy.cloning_rate, time.monotonic() + SECONDS_BETWEEN_SNAPSHOTS
     with progress("cloning", updates) as update, coarse_products():
         for step in range(done, updates):
