@@ -40,6 +40,7 @@ class Target(NamedTuple):
     cold: bool = False
     budget: int = 20_000
     seeds: int = 3
+    observe: tuple = ()  # Options for its base's demonstrations, which decide what every policy reads.
 
 
 # Fixed from surveys of the base policies, before any finetuning. `auto` was tuned on other tasks.
@@ -118,10 +119,20 @@ def stage(out, *arguments):
     return json.loads(note.read_text()) | {"path": out}
 
 
-def base_policy(folder, name):
+def base_policy(folder, target):
+    name = target.base
     tasks, episodes, labels, updates = BASES[name]
     words = [word for task in tasks for word in ("--task", task)]
-    store = stage(folder / f"{name}-demos", "collect", *words, "--policy", "scripted", "--episodes", episodes)
+    store = stage(
+        folder / f"{name}-demos",
+        "collect",
+        *words,
+        "--policy",
+        "scripted",
+        "--episodes",
+        episodes,
+        *target.observe,
+    )
     return stage(folder / name, "pretrain", store["path"], "--labels", labels, "--updates", updates)["path"]
 
 
@@ -130,7 +141,7 @@ def place(folder, target):
 
 
 def before(folder, target):
-    where = ("--task", target.task, "--policy", base_policy(folder, target.base))
+    where = ("--task", target.task, "--policy", base_policy(folder, target))
     result = stage(place(folder, target) / "before", "eval", *where)
     return {key: result[key] for key in ("successes", "episodes")}
 
@@ -163,7 +174,7 @@ def first_pass(trained, seed):
 
 def run(folder, target, name, method, seed):
     here, found = place(folder, target), {"env_steps": 0, "seconds": 0}
-    source = ("--task", target.task, "--policy", base_policy(folder, target.base))
+    source = ("--task", target.task, "--policy", base_policy(folder, target))
     if searched := target.cold and method.searches:
         found = stage(here / f"search-{seed}", "search-prompts", *source, *SEARCH.split(), "--seed", seed)
         source = (found["path"],)
@@ -173,7 +184,7 @@ def run(folder, target, name, method, seed):
     successes = test(trained["path"], here / f"{name}-{seed}-eval", seed)
 
     spent = trained["env_steps"], trained["seconds"]
-    if (reached := successes >= GOAL * TESTS) and target in COLD + WARM:
+    if (reached := successes >= GOAL * TESTS) and target not in ABLATED:
         # Cloning alone is where `auto` stands before its first episode.
         start = name == "auto" and searched and run(folder, target, "clone", COLD_METHODS["clone"], seed)
         spent = (0, start["training_seconds"]) if start and start["reached"] else first_pass(trained, seed)
@@ -187,5 +198,6 @@ def run(folder, target, name, method, seed):
         "search_seconds": round(found["seconds"], 1),
         "training_steps": spent[0],
         "training_seconds": round(spent[1], 1),
+        "drawn_frames": trained["drawn_frames"],
         "episodes": played(trained),
     }

@@ -11,7 +11,7 @@ from ctxrl.backends.tasks import make_env, resolve_tasks
 from ctxrl.core.episode import Episode, Plan, Summary
 from ctxrl.core.methods.auto.examples import MovedExamples, can_move
 from ctxrl.core.methods.auto.subtasks import IN_HAND, Subtasks
-from ctxrl.core.methods.cloning.training import Examples
+from ctxrl.core.methods.cloning.training import Examples, briskness
 from ctxrl.core.object_poses import FINGERS, HAND, OBJECTS, TABLE, WRIST, object_poses
 from ctxrl.core.protocols import Task, View
 
@@ -142,3 +142,17 @@ def test_a_task_with_few_successes_gets_its_share_of_a_batch():
     rare.summary = replace(rare.summary, task="made/rare", original_prompt="rare")
     batch = Examples([*[made_up()] * 9, rare], POLICY, "original").sample(4000, np.random.default_rng(0))
     assert batch.prompts.count("rare") == pytest.approx(2000, rel=0.05)
+
+
+def test_a_success_that_took_twice_as_long_is_left_out():
+    quick, slow = made_up(), made_up()
+    slow.summary, slow.actions = replace(slow.summary, steps=140), slow.actions + 1
+    assert briskness([quick] * 3 + [slow]).tolist() == [1, 1, 1, 1 / 64]
+    assert (
+        not Examples([quick] * 3 + [slow], POLICY, "original")
+        .sample(500, np.random.default_rng(0))
+        .actions.any()
+    )
+    assert (
+        Examples([quick] * 3 + [slow], POLICY, "prompts").sample(500, np.random.default_rng(0)).actions.any()
+    )

@@ -120,3 +120,13 @@ def test_what_the_robot_senses_is_declared_and_nothing_is_dropped_in_silence(tmp
     assert load_policy(declared, [], "cpu").obs_keys == ["position", "top_image"]
     assert "the nearest is 'position'" in refusal(*pretrain, "--proprioception", "positon")
     assert is_proprioception("agent_pos")
+
+
+def test_by_default_a_policy_learns_to_see_and_reads_nothing_but_cameras_and_itself():
+    ctxrl_json("collect", *PIXELS, "--policy", "toy:0", "--episodes", 20, "--out", "shown")
+    ctxrl_json("pretrain", "shown", "--updates", 200, "--proprioception", "none", "--out", "base")
+    policy = load_policy("base", [], "cpu")
+    assert (policy.obs_keys, policy.interface.image_encoder) == (["top_image"], "thumbnail")
+    assert ctxrl_json("eval", "base", "--episodes", 10)["success_rate"] > 0.5
+    quick = ("--steps", 60, "--image-encoder", "thumbnail", "--updates-per-decision", 0.1)
+    assert ctxrl_json("finetune", "base", "--algo", "dsrl", *quick)["curve"][-1]["sac_updates"]

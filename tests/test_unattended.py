@@ -135,7 +135,7 @@ def test_a_worker_that_is_stuck_in_c_dies_with_its_killed_parent(monkeypatch):
     [
         "from ctxrl.backends.robots import hooks; hooks._run('', 'sleep 600 & touch mark; wait', {}, 2)",
         "from ctxrl.pipeline import demo; "
-        "demo._run_command(demo.RunOptions(), 'eval', 'toy:0', '--task=toy/hangs-once')",
+        "demo._run_command(demo.DemoOptions(), 'eval', 'toy:0', '--task=toy/hangs-once')",
     ],
     ids=["hook", "stage"],
 )

@@ -271,3 +271,5 @@ class WidowxStandInOptions(Command):
 
 class DemoOptions(RunOptions):
     """Teach a small policy to close the microwave, start to finish."""
+
+    obs: Literal["state", "pixels"] = setting("state", "What the policy reads: state or pixels.")

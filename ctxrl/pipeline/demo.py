@@ -14,8 +14,7 @@ from ctxrl.backends.tasks import resolve_tasks
 from ctxrl.core.errors import CtxrlError
 from ctxrl.core.files import write_text
 from ctxrl.datasets.artifact import produce
-from ctxrl.pipeline.commands import PAGE
-from ctxrl.pipeline.options import RunOptions
+from ctxrl.pipeline.commands import PAGE, DemoOptions
 from ctxrl.reports.demo import demo_page
 from ctxrl.reports.tables import score_cells, table
 
@@ -26,18 +25,33 @@ PRETRAINING = (  # The scene's two other tasks.
     "libero_90/KITCHEN_SCENE6_put_the_yellow_and_white_mug_to_the_front_of_the_white_mug",
     "libero_10/KITCHEN_SCENE6_put_the_yellow_and_white_mug_in_the_microwave_and_close_it",
 )
-DEMONSTRATIONS = 30
-TIME_LIMIT = ("--time-limit", 160)  # Twice a success's length. A failure would otherwise cost 400 steps.
-SEARCH = ("--enough", 20, *TIME_LIMIT)  # The first eight successes can all come from two layouts.
-FINETUNE = ("--steps", 4000, *TIME_LIMIT)
+TIME_LIMIT = "--time-limit 160"  # Twice a success's length. A failure would otherwise cost 400 steps.
+# Each command's options, by what the policy reads.
+OPTIONS = {
+    "state": {
+        "collect": "--episodes 30",
+        "pretrain": "--labels captions",
+        "search-prompts": f"--enough 20 {TIME_LIMIT}",  # The first eight can all come from two layouts.
+        "finetune": f"--steps 4000 {TIME_LIMIT}",
+    },
+    "pixels": {  # A CPU takes longer over a frame than over fifty steps.
+        "collect": "--episodes 5 --obs pixels --image-size 128",
+        "pretrain": "--labels captions --updates 1500",
+        "eval": "--episodes 20",
+        "search-prompts": f"--enough 8 {TIME_LIMIT}",
+        "train-disc": "--image-encoder thumbnail",
+        "finetune": f"--steps 2000 {TIME_LIMIT}",
+    },
+}
 
 
-def demo(options: RunOptions) -> dict[str, Any]:
+def demo(options: DemoOptions) -> dict[str, Any]:
     resolve_tasks([TARGET])
     with produce(options.out, "demo", "demo", options.recorded(task=[TARGET]), {}) as artifact:
 
-        def stage(name: str, *arguments: object) -> dict[str, Any]:
-            return _run_command(options, *arguments, "--out", folder / name)
+        def stage(name: str, command: str, *arguments: object) -> dict[str, Any]:
+            own = OPTIONS[options.obs].get(command, "").split()
+            return _run_command(options, command, *arguments, *own, "--out", folder / name)
 
         folder = (
             artifact.path.relative_to(Path.cwd())
@@ -45,12 +59,12 @@ def demo(options: RunOptions) -> dict[str, Any]:
             else artifact.path
         )
         tasks = [word for task in PRETRAINING for word in ("--task", task)]
-        stage("demonstrations", "collect", *tasks, "--policy", "scripted", "--episodes", DEMONSTRATIONS)
-        base = stage("base", "pretrain", folder / "demonstrations", "--labels", "captions")
+        stage("demonstrations", "collect", *tasks, "--policy", "scripted")
+        base = stage("base", "pretrain", folder / "demonstrations")
         before = stage("before", "eval", folder / "base", "--task", TARGET)
-        stage("search", "search-prompts", "--task", TARGET, "--policy", folder / "base", *SEARCH)
+        stage("search", "search-prompts", "--task", TARGET, "--policy", folder / "base")
         stage("discriminator", "train-disc", folder / "search")
-        finetuned = stage("finetuned", "finetune", folder / "discriminator", *FINETUNE)
+        finetuned = stage("finetuned", "finetune", folder / "discriminator")
         after = stage("after", "eval", folder / "finetuned")
 
         gpus.claim_for_renderers(options.device, 1)
@@ -77,7 +91,7 @@ def demo(options: RunOptions) -> dict[str, Any]:
         }
 
 
-def _run_command(options: RunOptions, *arguments: object) -> dict[str, Any]:
+def _run_command(options: DemoOptions, *arguments: object) -> dict[str, Any]:
     """Print a command and run it, exactly as a user could."""
     words = [str(argument) for argument in arguments]
     for name, value in options.model_dump(

@@ -21,7 +21,7 @@ DRAFT_SIDE = 128  # Shrinking it to a thumbnail smooths its edges, as multisampl
 
 class Renderer:
     def __init__(self, sim: Any, size: int, draft: bool = False) -> None:
-        size, self._draft = DRAFT_SIDE if draft else size, draft
+        size = DRAFT_SIDE if draft else size
         self._model, self._data = sim.model._model, sim.data._data
         self._model.vis.global_.offwidth = self._model.vis.global_.offheight = size
         try:
@@ -48,7 +48,7 @@ class Renderer:
         """An upright image [size, size, 3]."""
         self._gl.make_current()  # Otherwise another environment's context draws, wrongly and silently.
         self._camera.fixedcamid = self._model.camera(camera).id
-        first, *patches = self._culler.passes(self._data, self._camera.fixedcamid, mirrors=not self._draft)
+        first, *patches = self._culler.passes(self._data, self._camera.fixedcamid)
         image = self._draw(first)
         for patch in patches:
             image[patch.region] = self._draw(patch)[patch.region]

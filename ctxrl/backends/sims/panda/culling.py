@@ -50,7 +50,7 @@ class Culler:
         bounds = model.geom_aabb[self._meshes]
         self._boxes = bounds[:, None, :3] + _CORNERS * bounds[:, None, 3:]
 
-    def passes(self, data: Any, camera: int, mirrors: bool = True) -> list[Pass]:
+    def passes(self, data: Any, camera: int) -> list[Pass]:
         """What to draw for a square image, in order."""
         if not self._possible:
             return [Pass(self._meshes[:0], True)]
@@ -66,7 +66,7 @@ class Culler:
         view = _window(np.full(2, -MARGIN), np.full(2, MARGIN))
         out_of_view, unreflected = _outside(on_screen(boxes), view), np.full(len(boxes), True)
         mirror_corners = []
-        for mirror in self._mirrors if mirrors else ():
+        for mirror in self._mirrors:
             frame, size = data.geom_xmat[mirror].reshape(3, 3), self._model.geom_size[mirror]
             body = on_screen(data.geom_xpos[mirror] + (_CORNERS * size * MARGIN) @ frame.T)
             if not _outside(body[None], view)[0]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 # A mesh's vertices are merged within cubes of a share of its diagonal, bounded in metres.
-CELL_SHARE, SMALLEST_CELL, LARGEST_CELL = 0.04, 0.004, 0.02
+CELL_SHARE, SMALLEST_CELL, LARGEST_CELL = 0.06, 0.005, 0.03
 FEW_FACES = 300
 PER_FACE = ("mesh_face", "mesh_facenormal", "mesh_facetexcoord")
 

@@ -24,9 +24,9 @@ log = logging.getLogger(__name__)
 
 SHARES_OF_SUCCESSES = 3  # For each share of rehearsal.
 # Cloning is repeated once there are this many times as many successes, and at least this many more.
-# On other layouts one success is worth many, so a good policy can wait, as can one that is slow to clone.
+# Moved to other layouts, one success is worth many, and each further one adds less.
 GROWTH, GROWTH_IF_MOVED = (1.5, 5), (3, 1)
-GOOD_RATE, GOOD_RATE_IF_DRAWN = 0.8, 0.85
+GOOD_RATE = 0.85  # From here on, drawing and cloning again is not worth its time.
 LAYOUTS_READ = 30  # Of the run's own episodes, for each task.
 # For each task, and at most.
 UPDATES, UPDATES_TO_SEE, DRAWN_FRAMES = (400, 1600), (2000, 6000), (4000, 20_000)
@@ -84,16 +84,9 @@ class SelfImitation:
 
     def is_due(self, played: Sequence[Summary], recent_rate: float) -> bool:
         own = self.successes.count(played)
-
-        def grown(factor: float, gain: int) -> bool:
-            return self._given + own >= max(factor * self.cloned, self.cloned + gain)
-
-        if self._draws:
-            enough = grown(*GROWTH_IF_MOVED) and (recent_rate < GOOD_RATE_IF_DRAWN or not self.cloned)
-        elif self.moves:
-            enough = grown(*GROWTH_IF_MOVED) or (recent_rate < GOOD_RATE and grown(*GROWTH))
-        else:
-            enough = grown(*GROWTH)
+        factor, gain = GROWTH_IF_MOVED if self.moves else GROWTH
+        enough = self._given + own >= max(factor * self.cloned, self.cloned + gain)
+        enough &= not (self.drawn and recent_rate >= GOOD_RATE)
         enough |= self.moves and self.successes.solved(played) != self._solved
         return self.active and self.settings.reclone and enough and own <= MOST_SUCCESSES * len(self.tasks)
 

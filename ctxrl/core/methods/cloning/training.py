@@ -21,7 +21,8 @@ from ctxrl.core.utils.threads import coarse_products
 
 WARM_UP = 0.03
 SECONDS_BETWEEN_SNAPSHOTS = 20
-BRISKNESS, MOST_COPIES = 4, 32  # A step of a success that took twice as long is sampled a sixteenth as often.
+# The quickest quarter of a task's successes count fully, and one that took twice as long is left out.
+BRISK_SHARE, BRISKNESS, MOST_COPIES = 0.25, 6, 16
 
 
 # Which words go with a step: the prompt that was sent, its sub-step's caption, either at random, or the
@@ -33,8 +34,8 @@ def briskness(successes: Sequence[Episode]) -> np.ndarray:
     """What each step of each success is worth, from 0 to 1. A slow one stalled or fumbled on its way."""
     tasks = np.array([each.summary.task for each in successes])
     steps = np.array([each.summary.steps for each in successes])
-    quickest = {task: steps[tasks == task].min() for task in set(tasks)}
-    return (np.array([quickest[task] for task in tasks]) / steps) ** BRISKNESS
+    brisk = {task: np.quantile(steps[tasks == task], BRISK_SHARE) for task in set(tasks)}
+    return np.minimum(np.array([brisk[task] for task in tasks]) / steps, 1) ** BRISKNESS
 
 
 class Samples(Protocol):
@@ -78,7 +79,7 @@ class Examples:
         )
         rows = np.arange(len(groups))
         if labels == "original":
-            copies = np.ceil(MOST_COPIES * briskness(episodes)).astype(int)
+            copies = np.rint(MOST_COPIES * briskness(episodes)).astype(int)
             rows = np.repeat(rows, np.repeat(copies, [len(each.obs_steps) for each in episodes]))
         self._grouped_rows = rows[np.argsort(groups[rows], kind="stable")]
         self._group_sizes = np.bincount(groups[rows])

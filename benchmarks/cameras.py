@@ -1,0 +1,103 @@
+"""Camera policies, tested on exact frames: python benchmarks/cameras.py FOLDER [PART...]
+
+The parts are `frames`, each suite's name, and `study`; by default all run. Run it again with the same folder
+to go on. Each command gets one worker, so as many parts as there are cores can run side by side.
+"""
+
+import contextlib
+import json
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from common import ROOT, ctxrl, save
+from filelock import FileLock
+from study_runs import COLD, WARM, before, methods_of, run, stage
+
+from ctxrl.backends.tasks import make_env, resolve_tasks
+from ctxrl.core.nets.vision import THUMBNAILS
+from ctxrl.core.protocols import View
+
+PIXELS = ("--obs", "pixels", "--image-size", 128)
+STANDARD = ("libero_object", "libero_spatial", "libero_goal", "libero_10")
+PRO = ("libero_object_swap", "libero_spatial_swap", "libero_object_task", "libero_spatial_task")
+STEPS_PER_TASK = {"libero_10": 1000}
+USUAL_STEPS_PER_TASK, PRO_STEPS_PER_TASK, BASE_UPDATES = 500, 1000, 1500
+TESTS, TESTS_BEFORE = 10, 2  # For each task. A failure takes several times as long as a success.
+STUDY_SEEDS = 2
+
+
+def frames():
+    """CPU time and likeness of a pair of frames, along one motion."""
+    found = {}
+    for name in ("libero_object/0", "libero_goal/0", "libero_10/0"):
+        (task,) = resolve_tasks([name])
+        seconds, errors = {False: [], True: []}, []
+        with contextlib.closing(make_env(task, View("pixels", 128))) as env:
+            env.reset(0, None)
+            for _ in range(11):
+                env.step(np.array([0.5, 0.2, -0.7, 0, 0, 0, -1]), observe=False)
+                seen = []
+                for draft, times in seconds.items():
+                    started = time.process_time()
+                    pair = env.look(draft)
+                    times.append(time.process_time() - started)
+                    seen.append(THUMBNAILS(np.array(list(pair.values()))).astype(float))
+                errors.append(np.square(seen[0] - seen[1]).mean())
+        exact, draft = (1000 * float(np.mean(times[1:])) for times in seconds.values())
+        found[name] = {"exact_ms": exact, "draft_ms": draft, "psnr": 10 * np.log10(255**2 / np.mean(errors))}
+    return found
+
+
+def tasks_of(suite):
+    scripted = ("--scripted",) * (suite in STANDARD)
+    return [word for task in ctxrl("tasks", suite, *scripted)["tasks"] for word in ("--task", task["task"])]
+
+
+def suite_run(folder, suite):
+    """A LIBERO-PRO suite starts from the base of its standard one, which has seen none of its tasks."""
+    parent = next(name for name in STANDARD if suite.startswith(name))
+    collect = ("collect", *tasks_of(parent), "--policy", "scripted", "--episodes", 1, *PIXELS)
+    shown = stage(folder / f"{parent}-demos", *collect)
+    options = ("--labels", "prompts", "--updates", BASE_UPDATES)
+    base = stage(folder / f"{parent}-base", "pretrain", shown["path"], *options)["path"]
+    tasks = tasks_of(suite)
+    each = PRO_STEPS_PER_TASK if suite in PRO else STEPS_PER_TASK.get(suite, USUAL_STEPS_PER_TASK)
+    options = ("--steps", each * len(tasks) // 2, "--checkpoints", 0)
+    tuned = stage(folder / f"{suite}-tuned", "finetune", base, *tasks, *options)
+    tests = {
+        name: stage(folder / f"{suite}-{name}", "eval", policy, *tasks, "--episodes", episodes)
+        for name, policy, episodes in (("after", tuned["path"], TESTS), ("before", base, TESTS_BEFORE))
+    }
+    return {
+        **{name: {key: test[key] for key in ("successes", "episodes")} for name, test in tests.items()},
+        **{key: tuned[key] for key in ("env_steps", "drawn_frames", "simulator_help", "seconds")},
+        "demonstration_steps": shown["steps"],
+        "per_task": {name: row["successes"] for name, row in tests["after"]["per_task"].items()},
+    }
+
+
+def study(folder):
+    targets = [target._replace(observe=PIXELS) for target in COLD + WARM]
+    runs = [
+        run(folder, target, name, method, seed)
+        for seed in range(STUDY_SEEDS)
+        for target in targets
+        for name, method in methods_of(target).items()
+    ]
+    return {"before": {target.task: before(folder, target) for target in targets}, "runs": runs}
+
+
+if __name__ == "__main__":
+    folder, saved = Path(sys.argv[1]), ROOT / "benchmarks/results/cameras.json"
+    for part in sys.argv[2:] or ("frames", *STANDARD, *PRO, "study"):
+        result = (
+            frames() if part == "frames" else study(folder) if part == "study" else suite_run(folder, part)
+        )
+        print(part, result, flush=True)
+        with FileLock(folder / "results.lock"):
+            save(
+                "cameras",
+                (json.loads(saved.read_text())["results"] if saved.exists() else {}) | {part: result},
+            )
