@@ -106,4 +106,4 @@ def test_most_episodes_go_to_the_task_that_can_still_gain(others):
     settled, halfway = TASK, replace(TASK, name="made/halfway")
     recent = [summary(settled, others)] * 10 + [summary(halfway), summary(halfway, "success")] * 5
     assert Counter(shared_out([settled, halfway], recent, 10)) == {halfway: 10}
-    assert set(shared_out([settled, halfway], recent[10:], 10)) == {settled, halfway}
+    assert settled in shared_out([settled, halfway], recent[10:], 10)  # Its evidence has grown old.

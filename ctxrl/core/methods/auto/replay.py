@@ -52,7 +52,7 @@ def _likeness(theirs: Goal, ours: Goal, other: Task, task: Task) -> int:
 
     same_thing = kind(other, theirs.thing) == kind(task, ours.thing)
     same_support = kind(other, theirs.support) == kind(task, ours.support)
-    return 2 * same_thing + same_support + (theirs.region == ours.region)
+    return 3 * same_thing + same_support + (theirs.region == ours.region)  # A grasp transfers least.
 
 
 @dataclass(frozen=True)
