@@ -1,7 +1,7 @@
 """Camera policies, tested on exact frames: python benchmarks/cameras.py FOLDER [PART...]
 
-The parts are `frames`, each suite's name, and `study`; by default all run. Run it again with the same folder
-to go on. Each command gets one worker, so as many parts as there are cores can run side by side.
+The parts are `frames`, `demo`, each suite's name, and `study`; by default all run. Run it again with the same folder
+to go on. Except in the demo, each command gets one worker, so that parts can run side by side.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ TESTS, TESTS_BEFORE = 10, 2  # For each task. A failure takes several times as l
 STUDY_SEEDS = 2
 
 
-def frames():
+def frames(folder):
     """CPU time and likeness of a pair of frames, along one motion."""
     found = {}
     for name in ("libero_object/0", "libero_goal/0", "libero_10/0"):
@@ -78,6 +78,11 @@ def suite_run(folder, suite):
     }
 
 
+def demo(folder):
+    result = stage(folder / "demo", "demo", "--obs", "pixels", workers=2)
+    return {name: result[name]["successes"] for name in ("before", "after")} | {"seconds": result["seconds"]}
+
+
 def study(folder):
     targets = [target._replace(observe=PIXELS) for target in COLD + WARM]
     runs = [
@@ -91,10 +96,9 @@ def study(folder):
 
 if __name__ == "__main__":
     folder, saved = Path(sys.argv[1]), ROOT / "benchmarks/results/cameras.json"
-    for part in sys.argv[2:] or ("frames", *STANDARD, *PRO, "study"):
-        result = (
-            frames() if part == "frames" else study(folder) if part == "study" else suite_run(folder, part)
-        )
+    for part in sys.argv[2:] or ("frames", "demo", *STANDARD, *PRO, "study"):
+        special = {"frames": frames, "demo": demo, "study": study}
+        result = special[part](folder) if part in special else suite_run(folder, part)
         print(part, result, flush=True)
         with FileLock(folder / "results.lock"):
             save(

@@ -37,4 +37,4 @@ if __name__ == "__main__":
     for seed in range(3):
         results.append(measure(seed))
         print(results[-1], flush=True)
-    save("demo", results)
+        save("demo", results)

@@ -107,7 +107,7 @@ def methods_of(target):
 _locks: dict[Path, threading.Lock] = {}
 
 
-def stage(out, *arguments):
+def stage(out, *arguments, workers=1):
     """A command, run once however many ask. `began` lets a checkpoint's file tell when it was saved."""
     note = out.with_name(f"{out.name}.json")
     with _locks.setdefault(out, threading.Lock()):
@@ -115,7 +115,7 @@ def stage(out, *arguments):
             if out.exists():  # Resuming it would give a short wall time.
                 out.rename(out.with_name(f"{out.name}-interrupted-{time.time_ns()}"))
             began = time.time()
-            write_json(note, ctxrl(*arguments, "--workers", 1, "--out", out) | {"began": began})
+            write_json(note, ctxrl(*arguments, "--workers", workers, "--out", out) | {"began": began})
     return json.loads(note.read_text()) | {"path": out}
 
 

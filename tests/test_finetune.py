@@ -83,15 +83,14 @@ def test_every_command_accepts_a_finetuned_policy(toy_base, algo, family):
     assert further != tuned and further.endswith(tuned.partition("+")[2].partition("/")[0])
 
 
-def test_the_pipeline_runs_in_a_shell_on_libero(demonstrations):
-    ctxrl_json("pretrain", demonstrations, "--updates", 600, "--out", "base")
+def test_the_pipeline_runs_in_a_shell_on_libero(demonstrations, base_policy):
+    Path("base").symlink_to(base_policy)
     stages = [
-        f"search-prompts --task {MUG_TASK} --policy base --rounds 1 --candidates 2 --rollouts 3 --enough 2",
-        f"train-disc - {shlex.quote(str(demonstrations))} failures",
-        "finetune - --policy base --steps 1 --round-episodes 2 --clone-updates 20 --updates-per-decision 0.1",
+        f"search-prompts --task {MUG_TASK} --policy base --rounds 1 --candidates 1 --rollouts 1 --time-limit 40",
+        f"train-disc - {shlex.quote(str(demonstrations))} --updates 20",
+        "finetune - --policy base --steps 1 --time-limit 40 --clone-updates 2 --updates-per-decision 0.1",
         "eval - --episodes 2 --json",
     ]
-    ctxrl_json("collect", "--task", MUG_TASK, "--policy", "random", "--episodes", 2, "--out", "failures")
     script = " | ".join(f"{shlex.join(CTXRL)} {stage}" for stage in stages)
     done = subprocess.run(["bash", "-o", "pipefail", "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -104,10 +104,10 @@ def test_liberos_hand_moves_as_its_task_says():
 
 def test_one_success_teaches_layouts_that_it_was_not_played_on():
     ctxrl_json("collect", "--task", BOWLS, "--policy", "scripted", "--episodes", 1, "--out", "one")
-    ctxrl_json("pretrain", "one", "--updates", 200, "--out", "base")
+    ctxrl_json("pretrain", "one", "--updates", 200, "--clone-batch", 64, "--out", "base")
     successes = []
     for option in ("--move-layouts", "--no-move-layouts"):
-        cloned = ctxrl_json("finetune", "one", "--policy", "base", "--steps", 0, option)
+        cloned = ctxrl_json("finetune", "one", "--policy", "base", "--steps", 0, "--clone-batch", 128, option)
         successes.append(ctxrl_json("eval", cloned["path"], "--episodes", 10)["successes"])
     assert successes[0] >= successes[1] + 3
 

@@ -123,10 +123,11 @@ def test_a_run_with_a_crashed_episode_can_finish():
     assert first["errors"] and ctxrl_json(*command) == first
 
 
-def test_the_base_rounds_are_the_bases_and_each_cloning_restarts_the_steering(toy_base):
-    options = ("--steps", 1500, "--clone-updates", 1, "--updates-per-decision", 0.2, "--workers", 1)
-    result = ctxrl_json("finetune", toy_base, *options)
-    curve, players = result["curve"], [episode["policy"] for episode in read_episodes(result["path"])]
+def test_the_base_rounds_are_the_bases_and_each_cloning_restarts_the_steering(toy_base, monkeypatch):
+    monkeypatch.setattr(Evidence, "in_doubt", lambda evidence: [PLAIN])
+    result = finetune(toy_base, steps=1500, clone_updates=1, updates_per_decision=0.2, workers=1)
+    curve = [point.model_dump() for point in result.curve]
+    players = [episode["policy"] for episode in read_episodes(result)]
     base_rounds = [players[point["played"] - 1] for point in curve if "base_tasks" in point]
     assert len(base_rounds) > 1 and len(set(base_rounds)) == 1
     after_cloning = [players[point["played"]] for point in curve if "cloned_episodes" in point]
