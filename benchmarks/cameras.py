@@ -1,7 +1,7 @@
 """Camera policies, tested on exact frames: python benchmarks/cameras.py FOLDER [PART...]
 
-The parts are `frames`, `demo`, each suite's name, and `study`; by default all run. Run it again with the same folder
-to go on. Except in the demo, each command gets one worker, so that parts can run side by side.
+The parts are `frames`, `demo`, each suite's name, and `study`; by default all run. Run it again with the same
+folder to go on. Except in the demo, each command gets one worker, so that parts can run side by side.
 """
 
 import contextlib

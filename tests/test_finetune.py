@@ -86,7 +86,7 @@ def test_every_command_accepts_a_finetuned_policy(toy_base, algo, family):
 def test_the_pipeline_runs_in_a_shell_on_libero(demonstrations, base_policy):
     Path("base").symlink_to(base_policy)
     stages = [
-        f"search-prompts --task {MUG_TASK} --policy base --rounds 1 --candidates 1 --rollouts 1 --time-limit 40",
+        f"search-prompts --task {MUG_TASK} --policy base --rounds 1 --candidates 1 --time-limit 40",
         f"train-disc - {shlex.quote(str(demonstrations))} --updates 20",
         "finetune - --policy base --steps 1 --time-limit 40 --clone-updates 2 --updates-per-decision 0.1",
         "eval - --episodes 2 --json",
