@@ -9,15 +9,22 @@ from types import SimpleNamespace
 import mujoco
 import numpy as np
 import pytest
+import torch
 from scipy.spatial.transform import Rotation
 
+from ctxrl.backends.policies.dit.network import PRESETS
+from ctxrl.backends.policies.dit.policy import DitPolicy, Interface
 from ctxrl.backends.sims.panda.draft import clustered
 from ctxrl.backends.tasks import demonstrator, make_env, resolve_tasks
 from ctxrl.core.episode import Plan
+from ctxrl.core.finetune.context import PriorData
 from ctxrl.core.methods.auto.drawing import Draw
 from ctxrl.core.methods.auto.examples import DrawnExamples
 from ctxrl.core.methods.auto.layouts import starts_of
+from ctxrl.core.methods.auto.self_imitation import SelfImitation
+from ctxrl.core.methods.auto.settings import AutoSettings
 from ctxrl.core.methods.auto.subtasks import Subtasks
+from ctxrl.core.methods.auto.successes import Successes
 from ctxrl.core.nets.vision import THUMBNAILS
 from ctxrl.core.object_poses import HAND, POSITION, QUATERNION, WRIST, object_poses
 from ctxrl.core.protocols import View
@@ -137,3 +144,32 @@ def test_samples_wait_on_disk_and_only_a_policy_that_learns_to_see_gets_drafts(s
     assert 20 < is_other.sum() < 44
     np.testing.assert_array_equal(batch.obs[CAMERA].reshape(64, -1).mean(axis=1), is_other)
     np.testing.assert_array_equal(batch.actions.mean(axis=(1, 2)), is_other)
+
+
+def test_a_rehearsed_task_with_the_same_words_is_drawn_too(success, tmp_path):
+    """Otherwise the policy tells the two apart by the renderer, and does the old one on exact frames."""
+    blank = {CAMERA: np.zeros((len(success.obs_steps), 64 * 64 * 3), np.uint8)}
+    twin, unrelated = replace(TASK, name="twin"), replace(TASK, name="unrelated", instruction="other words")
+    ours, *rehearsal = (
+        replace(success, summary=replace(success.summary, task=task.name), obs=success.obs | blank)
+        for task in (TASK, twin, unrelated)
+    )
+    shape = Interface({CAMERA: 64 * 64 * 3}, 7, TASK.action_convention, "", 4, THUMBNAILS.name)
+    policy = DitPolicy(
+        PRESETS["small"], shape, lambda words: torch.ones(len(words), 4), THUMBNAILS, torch.device("cpu")
+    )
+    asked = set()
+
+    def run_jobs(jobs):
+        for number, job in enumerate(jobs):
+            asked.add(job.task.name)
+            yield number, ({CAMERA: blank[CAMERA][: job.frames]}, np.zeros((job.frames, 8, 7)))
+
+    successes = Successes(PriorData([ours], rehearsal, rehearsed_tasks=[twin, unrelated]), [TASK], None)
+    settings, rollouts = (
+        AutoSettings(clone_updates=1, drawn_frames=30),
+        SimpleNamespace(view=VIEW, run_jobs=run_jobs),
+    )
+    imitation = SelfImitation(policy, successes, [TASK], settings, 0, tmp_path, rollouts)
+    imitation.clone([], policy)
+    assert (asked, imitation.drawn) == ({TASK.name, "twin"}, 40)

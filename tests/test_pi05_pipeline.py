@@ -61,7 +61,17 @@ def test_every_stage_runs_on_a_checkpoint_that_brings_no_training_data(runs):
     searched = ctxrl_json("search-prompts", "--task", MUG_TASK, "--policy", spec, *search, *QUICK, cwd=runs)
     assert len(searched["tried"]) == 2
     # Random weights never succeed, so the demonstrations supply the other class.
-    ctxrl_json("train-disc", runs / "search", runs / "demos", "--updates", 5, "--out", runs / "disc")
+    ctxrl_json(
+        "train-disc",
+        runs / "search",
+        runs / "demos",
+        "--updates",
+        5,
+        "--image-encoder",
+        "thumbnail",
+        "--out",
+        runs / "disc",
+    )
     budget = (
         "--steps",
         100,
@@ -71,11 +81,17 @@ def test_every_stage_runs_on_a_checkpoint_that_brings_no_training_data(runs):
         1,
         "--clone-updates",
         2,
+        "--drawn-frames",
+        8,
         "--updates-per-decision",
         0.5,
     )
     tuned = ctxrl_json("finetune", runs / "disc", *budget, *QUICK, "--out", runs / "tuned")
-    assert tuned["cloned_episodes"] > 0
+    assert (tuned["cloned_episodes"], tuned["drawn_frames"], tuned["simulator_help"]) == (
+        2,
+        8,
+        ["moved layouts"],
+    )
     assert tuned["policy"] == read_episodes(runs / "search")[0]["policy"]  # It never succeeded.
     tuned = ctxrl_json(
         "finetune",

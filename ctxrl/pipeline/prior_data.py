@@ -121,7 +121,7 @@ def gather_prior_data(
 
 def _rehearsed_tasks(setup: Setup, rehearsal: list[Episode]) -> list[Task]:
     tasks: list[Task] = []
-    for name in {each.summary.task for each in rehearsal if each.summary.physics and setup.tasks[0].goals}:
+    for name in sorted({each.summary.task for each in rehearsal if setup.tasks[0].goals}):
         with contextlib.suppress(UsageError):  # An imported task may be unknown here.
             tasks += resolve_tasks([name])
     return tasks

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
@@ -103,10 +103,12 @@ class SelfImitation:
         self._solved = self.successes.solved(played)
         log.info("cloning %d successes under the original prompt", self.cloned)
         updates, path = clone_updates(self.settings, self.policy, self.tasks), self._snapshot(self.generation)
-        with tempfile.TemporaryFile(dir=self.directory) as file:
-            sources = self._sources(through, played, file)
-            if rehearsal := self.successes.prior.rehearsal:
-                sources.append(Examples(rehearsal, through, "both"))
+        with contextlib.ExitStack() as held:
+
+            def new_file() -> IO[bytes]:
+                return held.enter_context(tempfile.TemporaryFile(dir=self.directory))
+
+            sources = self._sources(through, played, new_file)
             clone(through, sources, updates, self.seed, path, self.settings, precise=True)
 
     def rewind(self, generation: int) -> None:
@@ -131,28 +133,46 @@ class SelfImitation:
         for path in set(self.directory.glob("cloning-*.safetensors")) - needed:
             path.unlink()
 
-    def _sources(self, policy: CloneablePolicy, played: Sequence[Summary], file: IO[bytes]) -> list[Samples]:
-        """One for each share of the successes in a batch."""
-        own: Iterable[Episode] = self.successes.own(played)
+    def _sources(
+        self, policy: CloneablePolicy, played: Sequence[Summary], new_file: Callable[[], IO[bytes]]
+    ) -> list[Samples]:
+        """One for each share of a batch."""
+        prior, own = self.successes.prior, self.successes.own(played)
         if not self._draws:
             own = (replace(each, obs=compact_for(policy, each.obs)) for each in own)
         episodes = [*self.successes.earlier, *own, *self.successes.demonstrations]
         posed = [each for each in episodes if self.moves and (tells_poses(each) or not self._draws)]
+        early = [each for each in played[: LAYOUTS_READ * len(self.tasks)] if each.labelled and posed]
+        seen, rehearsal = [*prior.episodes, *map(self.successes.read, early)], prior.rehearsal
+
+        def draw(successes: Sequence[Episode], tasks: Sequence[Task], frames: int) -> Samples:
+            seed, file = derive_seed(self.seed, self.generation), new_file()
+            drawn = DrawnExamples(successes, policy, tasks, seen, frames, seed, self.rollouts, file)
+            self.drawn += drawn.frames
+            return drawn
+
+        self.drawn = 0
+        sources: list[Samples]
         if not posed:
-            return [Examples(episodes, policy, "original")] * SHARES_OF_SUCCESSES
-        early = [
-            self.successes.read(each) for each in played[: LAYOUTS_READ * len(self.tasks)] if each.labelled
-        ]
-        seen = [*self.successes.prior.episodes, *early]
-        if not self._draws:
-            return [MovedExamples(posed, policy, self.tasks, seen)] * SHARES_OF_SUCCESSES
-        seed = derive_seed(self.seed, self.generation)
-        drawn = DrawnExamples(posed, policy, self.tasks, seen, self._draws, seed, self.rollouts, file)
-        self.drawn, others = drawn.frames, [each for each in episodes if not tells_poses(each)]
-        return [
-            *[drawn] * (SHARES_OF_SUCCESSES - 1),
-            Examples(others, policy, "original") if others else drawn,
-        ]
+            sources = [Examples(episodes, policy, "original")] * SHARES_OF_SUCCESSES
+        elif not self._draws:
+            sources = [MovedExamples(posed, policy, self.tasks, seen)] * SHARES_OF_SUCCESSES
+        else:
+            sources = [draw(posed, self.tasks, self._draws)] * SHARES_OF_SUCCESSES
+            if others := [each for each in episodes if not tells_poses(each)]:
+                sources[-1] = Examples(others, policy, "original")
+            if learns_to_see(policy) and (namesakes := self._namesakes()):
+                # With one task in drafts and the other in exact frames, that is what it would tell them by.
+                sources.append(draw(namesakes, prior.rehearsed_tasks, self._draws // SHARES_OF_SUCCESSES))
+                rehearsal = [*rehearsal, *episodes]
+        return [*sources, Examples(rehearsal, policy, "both")] if rehearsal else sources
+
+    def _namesakes(self) -> list[Episode]:
+        """The rehearsed successes of other tasks that have the instruction of one of these."""
+        prior, words = self.successes.prior, {task.instruction for task in self.tasks}
+        names = {task.name for task in prior.rehearsed_tasks if task.scene and task.instruction in words}
+        names -= {task.name for task in self.tasks}
+        return [each for each in prior.rehearsal if each.summary.task in names and tells_poses(each)]
 
     def _snapshot(self, played: int) -> Path:
         return self.directory / f"cloning-{played}.safetensors"

@@ -135,7 +135,7 @@ def clone(
         for step in range(done, updates):
             step_seed = derive_seed(seed, "cloning", step)
             rng = np.random.default_rng(step_seed)
-            share = (settings.clone_batch or policy.cloning_batch) // len(sources)
+            share = max(1, (settings.clone_batch or policy.cloning_batch) // len(sources))
             batch = _join([source.sample(share, rng) for source in sources], precise)
             loss = policy.cloning_loss(batch, torch.Generator().manual_seed(step_seed))
             if not loss.isfinite():
