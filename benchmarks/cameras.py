@@ -6,6 +6,7 @@ folder to go on. Except in the demo, each command gets one worker, so that parts
 
 import contextlib
 import json
+import math
 import sys
 import time
 from pathlib import Path
@@ -46,7 +47,11 @@ def frames(folder):
                     seen.append(THUMBNAILS(np.array(list(pair.values()))).astype(float))
                 errors.append(np.square(seen[0] - seen[1]).mean())
         exact, draft = (1000 * float(np.mean(times[1:])) for times in seconds.values())
-        found[name] = {"exact_ms": exact, "draft_ms": draft, "psnr": 10 * np.log10(255**2 / np.mean(errors))}
+        found[name] = {
+            "exact_ms": exact,
+            "draft_ms": draft,
+            "psnr": 10 * math.log10(255**2 / np.mean(errors)),
+        }
     return found
 
 
