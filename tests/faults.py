@@ -13,6 +13,8 @@ from pathlib import Path
 import forked
 from commands import assert_same_episodes, ctxrl_json, read_episodes
 
+from ctxrl.datasets.index import INDEX
+
 
 def wait_until(condition, seconds=60):
     deadline = time.monotonic() + seconds
@@ -87,4 +89,5 @@ def _contents(folder):
         return path.read_bytes() if path.suffix in (".jsonl", ".txt", ".safetensors") else None
 
     files = (path for path in Path(folder).rglob("*") if path.is_file() and "tfevents" not in path.name)
-    return {path.relative_to(folder): content(path) for path in files}
+    # The index is a cache, which a run writes only if it finds many episodes on resuming.
+    return {path.relative_to(folder): content(path) for path in files if path.name != INDEX}
