@@ -1,14 +1,18 @@
 """Camera policies, tested on exact frames: python benchmarks/cameras.py FOLDER [PART...]
 
-The parts are `frames`, `demo`, each suite's name, and `study`; by default all run. Run it again with the same
-folder to go on. Except in the demo, each command gets one worker, so that parts can run side by side.
+The parts are `frames`, `demo`, each suite's name, and `study/TASK/METHOD/SEED`. A name may hold wildcards,
+and by default all run. Run it again with the same folder to go on. Except in the demo, each command gets one
+worker, so that parts can run side by side.
 """
 
 import contextlib
+import fnmatch
 import json
 import math
 import sys
 import time
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +31,7 @@ STEPS_PER_TASK = {"libero_10": 1000}
 USUAL_STEPS_PER_TASK, PRO_STEPS_PER_TASK, BASE_UPDATES = 500, 1000, 1500
 TESTS, TESTS_BEFORE = 10, 2  # For each task. A failure takes several times as long as a success.
 STUDY_SEEDS = 2
+RIVALS = {True: ("pde-bridge", "pde"), False: ("dsrl-svm", "residual-svm")}  # By whether the task is cold.
 
 
 def frames(folder):
@@ -88,22 +93,29 @@ def demo(folder):
     return {name: result[name]["successes"] for name in ("before", "after")} | {"seconds": result["seconds"]}
 
 
-def study(folder):
-    targets = [target._replace(observe=PIXELS) for target in COLD + WARM]
-    runs = [
-        run(folder, target, name, method, seed)
-        for seed in range(STUDY_SEEDS)
-        for target in targets
-        for name, method in methods_of(target).items()
-    ]
-    return {"before": {target.task: before(folder, target) for target in targets}, "runs": runs}
+def study_run(folder, target, name, seed):
+    if name == "base":
+        return before(folder, target)
+    # Left to itself, `auto` chooses among the search, replays and plain rollouts.
+    method = methods_of(target)[name]
+    return run(folder, target, name, method._replace(searches=False) if name == "auto" else method, seed)
+
+
+def all_parts():
+    parts = {"frames": frames, "demo": demo} | {
+        name: partial(suite_run, suite=name) for name in STANDARD + PRO
+    }
+    for seed, target in product(range(STUDY_SEEDS), COLD + WARM):
+        for name in ("base",) * (not seed) + ("auto", *RIVALS[target.cold]):
+            case = {"target": target._replace(observe=PIXELS), "name": name, "seed": seed}
+            parts[f"study/{target.task}/{name}/{seed}"] = partial(study_run, **case)
+    return parts
 
 
 if __name__ == "__main__":
-    folder, saved = Path(sys.argv[1]), ROOT / "benchmarks/results/cameras.json"
-    for part in sys.argv[2:] or ("frames", "demo", *STANDARD, *PRO, "study"):
-        special = {"frames": frames, "demo": demo, "study": study}
-        result = special[part](folder) if part in special else suite_run(folder, part)
+    folder, saved, parts = Path(sys.argv[1]), ROOT / "benchmarks/results/cameras.json", all_parts()
+    for part in (name for pattern in sys.argv[2:] or "*" for name in fnmatch.filter(parts, pattern)):
+        result = parts[part](folder)
         print(part, result, flush=True)
         with FileLock(folder / "results.lock"):
             save(

@@ -1,12 +1,12 @@
 """The study's tasks and methods, and how one run of them is made and measured."""
 
 import json
-import threading
 import time
 from pathlib import Path
 from typing import NamedTuple
 
 from common import ctxrl
+from filelock import FileLock
 
 from ctxrl.core.files import write_json
 from ctxrl.datasets.artifact import MANIFEST
@@ -104,13 +104,10 @@ def methods_of(target):
     return COLD_METHODS if target.cold else WARM_METHODS
 
 
-_locks: dict[Path, threading.Lock] = {}
-
-
 def stage(out, *arguments, workers=1):
     """A command, run once however many ask. `began` lets a checkpoint's file tell when it was saved."""
     note = out.with_name(f"{out.name}.json")
-    with _locks.setdefault(out, threading.Lock()):
+    with FileLock(f"{out}.lock"):
         if not note.exists():
             if out.exists():  # Resuming it would give a short wall time.
                 out.rename(out.with_name(f"{out.name}-interrupted-{time.time_ns()}"))

@@ -14,7 +14,7 @@ from scipy.spatial.transform import Rotation
 
 from ctxrl.backends.policies.dit.network import PRESETS
 from ctxrl.backends.policies.dit.policy import DitPolicy, Interface
-from ctxrl.backends.sims.panda.draft import clustered
+from ctxrl.backends.sims.panda.meshes import merged
 from ctxrl.backends.tasks import demonstrator, make_env, resolve_tasks
 from ctxrl.core.episode import Plan
 from ctxrl.core.finetune.context import PriorData
@@ -53,10 +53,9 @@ def first(episode):
     return {key: values[0].copy() for key, values in episode.obs.items()}
 
 
-def test_merged_vertices_leave_only_faces_with_area():
+def test_vertices_merge_into_the_most_central_one_of_their_cube():
     vertices = np.array([[0, 0, 0], [0.1, 0, 0], [0.2, 0, 0], [5, 0, 0], [0, 5, 0]], float)
-    kept, corners = clustered(vertices, np.array([[0, 2, 3], [2, 3, 4]]), cell=1)
-    assert (kept.tolist(), corners.tolist()) == ([1], [[1, 3, 4]])
+    assert merged(vertices, cell=1).tolist() == [1, 1, 1, 3, 4]
 
 
 def test_a_draft_looks_like_the_exact_frame_and_changes_nothing(env):
