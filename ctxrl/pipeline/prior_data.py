@@ -161,7 +161,7 @@ def learners_encoder(setup: Setup, options: FinetuneOptions, prior: PriorData) -
     if not frames:
         return None
     policy = trainable_part(setup.served_policy("be finetuned"), setup.prompts)
-    # Thumbnails tell a critic less than pretrained features do, which matters where RL is all that learns.
+    # Where RL is all that learns, its networks get pretrained features, as in the papers.
     sees = options.algo == "auto" or not learns_to_see(policy)
     readers = (prior.discriminator and prior.discriminator.obs_encoder, sees and policy)
     shared = [encoder for reader in readers if (encoder := encoder_of(reader))]

@@ -17,7 +17,7 @@ Gate = Callable[[np.ndarray], np.ndarray | None]  # The action to take in an act
 
 
 DEMONSTRATOR_FRAME_STRIDE = 5  # As often as a VLA replans on LIBERO.
-OTHER_GOALS_STRIDE = 4  # Checking one costs a tenth of a step.
+OTHER_GOALS_STRIDE = 4  # A scene may have ten goals to check.
 
 
 class Job[Result](Protocol):

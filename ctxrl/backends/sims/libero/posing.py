@@ -20,17 +20,19 @@ class Poser:
         self.sensor, robot = StateSensor(world), world.robots[0]
         self._joints, self._dofs = robot._ref_joint_pos_indexes, robot._ref_joint_vel_indexes
         self._owners = self._model.body_rootid[self._model.geom_bodyid]
-        self._recorded_depths: dict[tuple[int, ...], float] = {}
+        self._recorded_depths: dict[tuple[int, ...], float] | None = None
 
     def load(self, state: np.ndarray, first: Arrays) -> None:
         """Fixtures have no joints to stand on, so their poses come from the episode's first observation."""
         self._place(first)
         self._data.qpos[:] = state[1:][: self._model.nq]
         mujoco.mj_kinematics(self._model, self._data)
-        self._recorded_depths = self._depths()
+        self._recorded_depths = None
 
     def pose(self, wanted: Arrays) -> bool:
         """Rearrange the loaded state. False if the hand cannot get there, or if things would overlap."""
+        if self._recorded_depths is None:
+            self._recorded_depths = self._depths()
         self._place(wanted)
         self._data.qpos[self.sensor.fingers] = wanted[FINGERS]
         if not self._reach(wanted[HAND], wanted[WRIST][WXYZ]):

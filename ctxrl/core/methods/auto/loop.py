@@ -134,8 +134,8 @@ class AutoFinetuning(Finetuning):
     def _look_for_first_successes(self) -> list[Summary]:
         """A round of replays or of reworded prompts, if either is the best bet for a task that has none."""
         rounds = self.rounds
-        replays, prompts = self._first_successes.next_round(rounds.played)
-        if self._is_closing() or not (replays or prompts):
+        replays, prompts = ({}, {}) if self._is_closing() else self._first_successes.next_round(rounds.played)
+        if not (replays or prompts):
             return []
         tasks = [task for task in replays or prompts for _ in range(TRIES)]
         if replays:
