@@ -23,11 +23,12 @@ from study_runs import COLD, WARM, before, methods_of, run, stage
 from ctxrl.backends.tasks import make_env, resolve_tasks
 from ctxrl.core.nets.vision import THUMBNAILS
 from ctxrl.core.protocols import View
+from ctxrl.datasets.store import Store
 
 PIXELS = ("--obs", "pixels", "--image-size", 128)
 STANDARD = ("libero_object", "libero_spatial", "libero_goal", "libero_10")
 PRO = ("libero_object_swap", "libero_spatial_swap", "libero_object_task", "libero_spatial_task")
-STEPS_PER_TASK = {"libero_10": 1000}
+STEPS_PER_TASK = {"libero_goal": 1500, "libero_10": 2500}
 USUAL_STEPS_PER_TASK, PRO_STEPS_PER_TASK, BASE_UPDATES = 500, 1000, 1500
 TESTS, TESTS_BEFORE = 10, 2  # For each task. A failure takes several times as long as a success.
 STUDY_SEEDS = 2
@@ -65,13 +66,23 @@ def tasks_of(suite):
     return [word for task in ctxrl("tasks", suite, *scripted)["tasks"] for word in ("--task", task["task"])]
 
 
+def demonstrations(folder, suite):
+    """Stores that hold one success of each task between them. A script fails now and then."""
+    stores, wanted = [], tasks_of(suite)[1::2]
+    while wanted:
+        tasks, seed = [word for task in wanted for word in ("--task", task)], len(stores)
+        collect = ("collect", *tasks, "--policy", "scripted", "--episodes", 1, "--seed", seed, *PIXELS)
+        stores.append(stage(folder / f"{suite}-demos-{seed}", *collect))
+        wanted = [each.task for each in Store(stores[-1]["path"]).summaries() if not each.success]
+    return stores
+
+
 def suite_run(folder, suite):
     """A LIBERO-PRO suite starts from the base of its standard one, which has seen none of its tasks."""
     parent = next(name for name in STANDARD if suite.startswith(name))
-    collect = ("collect", *tasks_of(parent), "--policy", "scripted", "--episodes", 1, *PIXELS)
-    shown = stage(folder / f"{parent}-demos", *collect)
+    shown = demonstrations(folder, parent)
     options = ("--labels", "prompts", "--updates", BASE_UPDATES)
-    base = stage(folder / f"{parent}-base", "pretrain", shown["path"], *options)["path"]
+    base = stage(folder / f"{parent}-base", "pretrain", *(each["path"] for each in shown), *options)["path"]
     tasks = tasks_of(suite)
     each = PRO_STEPS_PER_TASK if suite in PRO else STEPS_PER_TASK.get(suite, USUAL_STEPS_PER_TASK)
     options = ("--steps", each * len(tasks) // 2, "--checkpoints", 0)
@@ -83,7 +94,7 @@ def suite_run(folder, suite):
     return {
         **{name: {key: test[key] for key in ("successes", "episodes")} for name, test in tests.items()},
         **{key: tuned[key] for key in ("env_steps", "drawn_frames", "simulator_help", "seconds")},
-        "demonstration_steps": shown["steps"],
+        "demonstration_steps": sum(each["steps"] for each in shown),
         "per_task": {name: row["successes"] for name, row in tests["after"]["per_task"].items()},
     }
 

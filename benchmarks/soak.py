@@ -12,7 +12,7 @@ from common import save
 
 from ctxrl.backends.tasks import resolve_tasks
 from ctxrl.backends.workers.local import LocalWorkers
-from ctxrl.core.rollout.jobs import FirstFrames
+from ctxrl.core.rollout.jobs import FirstObservation
 
 TASK = "libero_90/KITCHEN_SCENE6_close_the_microwave"
 EPISODES, RESETS = 2000, 500
@@ -64,7 +64,7 @@ def resets():
     samples, (task,) = {}, resolve_tasks([TASK])
     with LocalWorkers(1) as workers:
         for number in range(1, RESETS + 1):
-            workers.send(0, FirstFrames(task))
+            workers.send(0, FirstObservation(task))
             assert "agentview_image" in workers.receive()[0][1]
             if number / RESETS in MARKS:
                 samples[number] = usage(worker_of(os.getpid()))

@@ -39,6 +39,15 @@ def _as_a_command() -> Iterator[None]:
             changer.torch.set_num_threads(threads or changer.ALL_THREADS)
 
 
+def _named(value: Any) -> Any:
+    """A policy that is passed as an object gets a name, under which later stages find it."""
+    if not hasattr(value, "infer"):
+        return value
+    from ctxrl.backends.policies.python.spec import spec_of
+
+    return spec_of(value)
+
+
 def _function[Result: results.Result](
     command: str, options: type[Command], result: type[Result]
 ) -> Callable[..., Result]:
@@ -49,7 +58,7 @@ def _function[Result: results.Result](
             if not names or names[0] in given or (len(inputs) > 1 and not takes_several(options, names[0])):
                 raise UsageError(f"{command} was given too many inputs; give its options by name")
             given[names[0]] = inputs if len(inputs) > 1 else inputs[0]
-        given = {name: value for name, value in given.items() if value is not None}
+        given = {name: _named(value) for name, value in given.items() if value is not None}
         with contextlib.suppress(NoResult):
             return result(**parse(options, given, Path(config) if config else None, command).run())
         return None

@@ -22,6 +22,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / ".state"))  # Which policy files are trusted.
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ IDLE = [0, 0, 0, 0, 0, 0, -1]
 def make(task_name, image_size=None):
     correct_libero()
     wrappers = import_simulator()
-    path = str(catalog.problem(task_name).path)
+    path = str(catalog.bddl_file(task_name))
     if image_size:
         return wrappers.OffScreenRenderEnv(
             bddl_file_name=path, camera_heights=image_size, camera_widths=image_size

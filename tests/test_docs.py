@@ -1,6 +1,7 @@
 """The manual's commands: all must parse, and those that need no model, server or data of the user's run."""
 
 import importlib
+import json
 import re
 import shlex
 import subprocess
@@ -61,6 +62,12 @@ def test_the_data_pages_commands_run_as_written(demonstrations):
     ctxrl_json("store", "export", demonstrations, "--out", "datasets/libero_goal/one.hdf5")
     run_block("docs/data.md", "store import", without="pretrain")  # That line takes minutes.
     assert Path("demos.hdf5").is_file() and Path("demos-lerobot/meta/info.json").is_file()
+
+
+def test_a_policy_file_goes_through_every_stage_on_an_edited_task():
+    for step in ("--bddl", "cat > pusher.py"):
+        run_block("docs/own.md", step)
+    assert json.loads(run_block("docs/own.md", "search-prompts"))["successes"] > 0
 
 
 def test_the_studys_tables_are_what_its_raw_results_give(monkeypatch):

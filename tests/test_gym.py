@@ -134,3 +134,10 @@ def test_an_environment_that_ignores_its_seed_is_noticed():
     assert evaluate("Fixed", "fixed")["single_start"] == ["gym/toy_gym:toy/Fixed-v1"]
     assert "single_start" not in evaluate("Restless", "a") | evaluate("Restless", "b")
     assert "may ignore reset(seed=)" in refusal("compare", "a", "b")
+
+
+def test_maniskills_batch_axis_tensors_and_registered_time_limit():
+    assert describe("gym/toy/Batched-v1")["max_steps"] == LIMIT
+    (episode,) = play("Batched", [0], PIXELS)
+    assert episode.summary.success and episode.obs["qpos"].tolist() == [[1, 1]]
+    assert episode.obs["rgb_image"][0, [0, -1], 0, 0].tolist() == [255, 0]

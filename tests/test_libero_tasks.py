@@ -32,7 +32,7 @@ def test_a_suite_an_index_and_a_name_resolve_without_duplicates():
 def test_evaluation_uses_the_official_starts_and_training_never_does():
     (task,) = resolve_tasks([MICROWAVE])
     with contextlib.closing(make_env(task, View())) as env:
-        official = catalog.official_starts(task.name, len(env.state()))
+        official = catalog.start_states(task, len(env.state()))
 
         def start(index, evaluation):
             plan = Plan(task, index, 0, "", evaluation)
@@ -48,4 +48,4 @@ def test_evaluation_uses_the_official_starts_and_training_never_does():
 
 def test_start_states_of_another_scene_are_refused():
     with pytest.raises(UsageError, match="its scene needs"):
-        catalog.official_starts(MICROWAVE, state_size=79)
+        catalog.start_states(*resolve_tasks([MICROWAVE]), state_size=79)

@@ -181,7 +181,7 @@ def test_a_stray_file_of_weights_is_passed_over_and_two_whole_sets_are_refused(f
 
 def test_an_adapter_is_not_ignored(folder):
     safetensors.torch.save_file({"lora_A": torch.ones(2)}, folder / "adapter_model.safetensors")
-    refused("adapter_model.safetensors is an adapter", folder)
+    refused("is not a LoRA adapter", folder)
 
 
 def test_statistics_are_the_processors_own_or_else_must_be_chosen(folder):

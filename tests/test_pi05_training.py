@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import tiny_pi05 as tiny
 import torch
+from commands import refusal
 from tiny_pi05 import PROMPTS
 
 from ctxrl.backends.policies import load_policy, load_saved
@@ -198,5 +199,4 @@ def test_an_export_is_in_openpi_s_layout_and_acts_alike(tmp_path, layout, family
     np.testing.assert_allclose(
         load(out).plan(OBS, PROMPTS, noise), policy.plan(OBS, PROMPTS, noise), atol=1e-6
     )
-    with pytest.raises(UsageError, match="is not empty"):
-        policy.checkpoint.export(out)
+    assert "is not empty" in refusal("export", f"pi05:{out}", "--out", out)

@@ -44,7 +44,7 @@ def robot_driver(spec: str) -> RobotDriver | None:
 
 
 def _simulator(spec: str) -> Simulator:
-    prefix = re.split("[/:]", spec)[0]
+    prefix = "libero" if spec.endswith(".bddl") else re.split("[/:]", spec)[0]
     name = "libero" if prefix.startswith("libero_") else prefix
     if name not in SIMULATORS and (plugin := find_plugin("envs", prefix)):
         return plugin

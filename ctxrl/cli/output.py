@@ -34,6 +34,8 @@ def show_checks(result: dict[str, Any]) -> str:
 
 
 def show_tasks(result: dict[str, Any]) -> str:
+    if "bddl" in result:
+        return "\n".join(map(as_text, result["bddl"].expandtabs().splitlines()))
     return "\n".join(f"{task['task']}\t{task['alias']}\t{task['instruction']}" for task in result["tasks"])
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, runtime_checkable
 
@@ -16,6 +16,9 @@ Arrays = dict[str, np.ndarray]
 ObsMode = Literal["state", "pixels"]
 
 
+TURN = "ctxrl/turn"  # Shown to a policy with memory: who plays the row, and how many decisions it has had.
+
+
 def is_image(key: str) -> bool:
     return key.endswith("_image")
 
@@ -25,6 +28,15 @@ class Goal(NamedTuple):
     thing: int  # An object's number.
     support: int  # What it is put on or in, or else the table's number.
     region: str  # Which part of that support, or of the thing that is worked.
+
+
+@dataclass(frozen=True)
+class Definition:
+    """A user's own task, whole, so that a worker needs none of its files."""
+
+    file: str = field(compare=False)
+    text: str
+    starts: bytes  # Its start states as an .npy file, if it has any.
 
 
 @dataclass(frozen=True)
@@ -53,6 +65,7 @@ class Task:
     proprioception: tuple[str, ...] = ()  # The keys that a camera policy may read too, if not the usual ones.
     redrawable: bool = False  # Its frames can be drawn again from its stored states.
     other_instructions: tuple[tuple[str, str], ...] = ()  # Each with its source.
+    definition: Definition | None = None
 
     def within(self, steps: int | None) -> Task:
         """The same task, with its episodes ended at that step if it allows more."""
@@ -253,6 +266,20 @@ class ReadsKeys(Protocol):
 
 def keys_read_by(policy: object) -> list[str] | None:
     return list(policy.obs_keys) if isinstance(policy, ReadsKeys) and policy.obs_keys else None
+
+
+@runtime_checkable
+class Remembers(Protocol):
+    has_memory: bool  # Its actions depend on the episode so far. Rows without `TURN` are one episode's.
+    history: int  # For cloning it reads that many earlier steps too, under keys such as `KEY/-1`.
+
+
+def has_memory(policy: object) -> bool:
+    return isinstance(policy, Remembers) and policy.has_memory
+
+
+def history_of(policy: object) -> int:
+    return policy.history if isinstance(policy, Remembers) else 0
 
 
 @runtime_checkable

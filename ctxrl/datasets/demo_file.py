@@ -1,7 +1,6 @@
 """Reading LIBERO, robomimic and robosuite files, and ctxrl's own exports, as episodes."""
 
 import contextlib
-import hashlib
 import io
 import re
 from collections.abc import Iterator
@@ -13,12 +12,13 @@ import pydantic
 
 from ctxrl.core.episode import Episode, Outcome, Summary
 from ctxrl.core.errors import UsageError, unknown
+from ctxrl.core.files import digest_of
 from ctxrl.core.protocols import Arrays, is_image
 from ctxrl.datasets.dialects import attribute, episode_instruction, read_header
+from ctxrl.datasets.recordings import LARGEST_EPISODE, imported_summary
 from ctxrl.datasets.robomimic import UNUSABLE, copy_episode
 from ctxrl.datasets.store import ATTRIBUTES, DEMO, FRESH_LAYOUT, Store
 
-LARGEST_EPISODE = 8 * 2**30  # Bytes, uncompressed. An episode is held in memory.
 LFS_POINTER = b"version https://git-lfs"
 LIBERO_KEYS = {
     "ee_pos": "robot0_eef_pos",
@@ -30,11 +30,9 @@ SUMMARY = pydantic.TypeAdapter(Summary)
 
 
 class DemoFile:
-    """Opening one checks its whole layout, so that a bad file is refused before anything is written."""
-
     def __init__(self, path: Path, split: str | None = None) -> None:
         self.path = path
-        self.left_out: set[str] = set()  # Observations that are neither vectors nor colour frames.
+        self.left_out: set[str] = set()
         with self._open() as file:
             demos = self._demos(file, split)
             for demo in demos:
@@ -50,8 +48,7 @@ class DemoFile:
             if not demos:
                 raise UsageError(f"{path} holds no actions that follow an observation")
             self.summaries = {demo.name: self._summary(demo, index) for index, demo in enumerate(demos)}
-        with path.open("rb") as content:
-            self.digest = hashlib.file_digest(content, "sha256").hexdigest()
+        self.digest = digest_of([path])
 
     def read(self, name: str, summary: Summary) -> Episode:
         with self._open() as file:
@@ -144,26 +141,15 @@ class DemoFile:
         stated = attribute(demo, "success")
         outcome: Outcome = "success" if stated == 1 else "failure" if stated == 0 else "unknown"
         instruction = episode_instruction(demo) or header.instruction
-        return Summary(
-            task=header.tasks[0],
-            index=index,
-            prompt=instruction,
-            original_prompt=instruction,
-            outcome=outcome,
-            steps=len(demo["actions"]) - header.shift,
-            seed=0,
-            policy="imported",
-            action_convention=header.action_convention or f"{self.action_size} numbers for {header.tasks[0]}",
-            evaluation=False,
-            official_start=None,
-            labelled_by="" if outcome == "unknown" else "file",
-        )
+        convention = header.action_convention or f"{self.action_size} numbers for {header.tasks[0]}"
+        steps = len(demo["actions"]) - header.shift
+        return imported_summary(header.tasks[0], index, instruction, outcome, steps, convention)
 
     def _observations(self, demo: h5py.Group, steps: int) -> Arrays:
         arrays = {key: array for key, array in _arrays(demo.get("obs", {})).items() if _usable(array)}
         obs = {}
         if self.header.dialect == "libero" and "ee_ori" in arrays:
-            obs["robot0_eef_quat"] = _quaternions(arrays["ee_ori"][:steps])
+            obs["robot0_eef_quat"] = quaternions(arrays["ee_ori"][:steps])
             # The rest restates these, or is nothing that LIBERO's environment shows a policy.
             arrays = {LIBERO_KEYS[key]: array for key, array in arrays.items() if key in LIBERO_KEYS}
         for key, array in arrays.items():
@@ -206,7 +192,7 @@ def _usable(array: h5py.Dataset) -> bool:
     return array.shape[3:] == (3,) and array.dtype == np.uint8
 
 
-def _quaternions(rotations: np.ndarray) -> np.ndarray:
+def quaternions(rotations: np.ndarray) -> np.ndarray:
     """xyzw, from axis-angle. robosuite's angle runs to 2π, so the sign comes back too."""
     angles = np.linalg.norm(rotations, axis=1, keepdims=True)
     return np.hstack([rotations * np.sinc(angles / (2 * np.pi)) / 2, np.cos(angles / 2)])

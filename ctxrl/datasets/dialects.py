@@ -19,7 +19,7 @@ LONGEST_REACH = 0.1  # Metres from the hand to a target that one step can ask fo
 
 @dataclass(frozen=True)
 class Header:
-    dialect: Literal["ctxrl", "libero", "robosuite", "robomimic"]
+    dialect: Literal["ctxrl", "libero", "robosuite", "robomimic", "lerobot", "bridge"]
     tasks: tuple[str, ...] = ()  # What ctxrl might call the task, likeliest first.
     instruction: str = ""
     action_convention: str | None = None

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import StringConstraints
+from pydantic import BeforeValidator, StringConstraints
 
 from ctxrl.core.methods.cloning.settings import CloningSettings
 from ctxrl.core.methods.pde.settings import SearchSettings
@@ -40,6 +40,10 @@ SHARED = RunOptions.model_fields
 Fault = Literal[
     "frozen-camera", "stale-camera", "silent-camera", "silence", "refusal", "blocked", "overload", "nan-state"
 ]
+
+
+def _bare_version(given: object) -> str:
+    return str(given).removeprefix("v")
 
 
 class CollectOptions(EpisodeOptions):
@@ -173,16 +177,19 @@ class ReportOptions(Command):
 
 
 class ExportOptions(Command):
-    """Write a Pi0.5 or Pi0 policy as a whole checkpoint that openpi loads."""
+    """Write a policy as a whole checkpoint: Pi0.5 and Pi0 for openpi, and LeRobot's for LeRobot."""
 
-    policy: Text = argument(..., "A Pi0.5 or Pi0 policy's folder, or pi05:PATH.")
+    policy: Text = argument(..., "Such a policy's folder, pi05:PATH or lerobot:PATH.")
     out: Path = setting(..., "A new folder for the checkpoint.")
+    weights_only: bool = setting(
+        False, "Leave out the small network that RL added, and keep what was cloned."
+    )
 
 
 class ServeOptions(Command):
     """Serve a policy over openpi's protocol. OPENPI_API_KEY, if set, is required of clients."""
 
-    policy: Text = argument(..., "A policy's folder, pi05:PATH_OR_HUB_ID or random.")
+    policy: Text = argument(..., "A policy, as --policy names it elsewhere.")
     host: Annotated[Text, StringConstraints(max_length=253)] = setting("127.0.0.1", "Address to listen on.")
     port: int = setting(8000, "Port to listen on. 0 takes any free one.", ge=0, le=65535)
     public: bool = setting(False, "Serve other machines without a key.")
@@ -208,6 +215,7 @@ class TasksOptions(Command):
 
     suites: list[Text] = argument([], "Suites or tasks to list. By default, all.")
     scripted: bool = setting(False, "List only what the scripted demonstrator can do.")
+    bddl: bool = setting(False, "Print one LIBERO task's BDDL file instead, to edit into a task of your own.")
 
 
 class StoreInfoOptions(Command):
@@ -217,9 +225,9 @@ class StoreInfoOptions(Command):
 
 
 class StoreImportOptions(Command):
-    """Make a store from LIBERO, robomimic or robosuite demonstrations."""
+    """Make a store from LeRobot, Bridge, LIBERO, robomimic or robosuite demonstrations."""
 
-    files: list[Text] = argument(..., "HDF5 files, or folders of them.")
+    files: list[Text] = argument(..., "HDF5 files or folders of them, LeRobot datasets, or Bridge's folders.")
     out: Path | None = setting(None, "Folder to write, or to resume. By default, a new one under runs/.")
     outcome: Literal["success", "failure"] | None = setting(
         None, "success or failure: how the episodes ended, where the file does not say."
@@ -229,10 +237,15 @@ class StoreImportOptions(Command):
     split: Text | None = setting(None, "Take only this robomimic mask, such as train.")
     simulate: bool = setting(True, "Get outcomes and state observations by loading the stored states.")
     obs: Literal["state", "pixels"] = setting("state", "pixels also renders the stored states.")
-    image_size: int = setting(256, "Side of each rendered frame, in pixels.", ge=16, le=1024)
-
-    def unused(self) -> dict[str, str]:
-        return {} if self.obs == "pixels" else {"image_size": "without --obs pixels"}
+    image_size: int = setting(
+        256, "Side of each rendered frame. If given, a dataset's frames are resized to it.", ge=16, le=1024
+    )
+    convention: Text | None = setting(
+        None, "What a LeRobot dataset's actions mean: libero, widowx, bridge, or a task's convention in full."
+    )
+    camera: list[Annotated[Text, StringConstraints(pattern=r"^[\w.]+=\w+$")]] = setting(
+        [], "THEIRS=OURS renames a camera of a LeRobot or Bridge dataset. Repeatable."
+    )
 
 
 class StoreExportOptions(Command):
@@ -247,6 +260,12 @@ class StoreExportOptions(Command):
         "At steps without an observation: simulate the stored state, or hold the last observation.",
     )
     fps: int | None = setting(None, "Steps a second, for lerobot. By default, the store's.", ge=1, le=10_000)
+    lerobot_version: Annotated[Literal["3.0", "2.1"], BeforeValidator(_bare_version)] = setting(
+        "3.0", "3.0, or 2.1, which openpi reads."
+    )
+
+    def unused(self) -> dict[str, str]:
+        return {} if self.format == "lerobot" else {"lerobot_version": "without --format lerobot"}
 
 
 class WidowxHomeOptions(Command):

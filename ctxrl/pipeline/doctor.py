@@ -96,7 +96,8 @@ def _task(spec: str, ray: str | None) -> str:
     from ctxrl.backends.tasks import resolve_tasks
     from ctxrl.backends.workers import cluster
     from ctxrl.backends.workers.local import LocalWorkers
-    from ctxrl.core.rollout.jobs import FirstFrames, run_alone
+    from ctxrl.core.protocols import is_image
+    from ctxrl.core.rollout.jobs import FirstObservation, run_alone
 
     if driver := robot_driver(spec):
         with driver.drive(View(), dry_run=True) as robot:
@@ -108,7 +109,10 @@ def _task(spec: str, ray: str | None) -> str:
     else:
         gpus.claim_for_renderers("auto", 1)
     with (cluster.RayWorkers if ray else LocalWorkers)(1, PROBE_SECONDS) as worker:
-        frames = run_alone(FirstFrames(task), worker, "it failed (if in the renderer, try MUJOCO_GL=osmesa)")
+        obs = run_alone(
+            FirstObservation(task), worker, "it failed (if in the renderer, try MUJOCO_GL=osmesa)"
+        )
+    frames = {key: frame for key, frame in obs.items() if is_image(key)}
     if blank := [camera for camera, frame in frames.items() if frame.min() == frame.max()]:
         raise CtxrlError(f"{blank[0]} is blank; choose another MUJOCO_EGL_DEVICE_ID, or MUJOCO_GL=osmesa")
     return f"renders {', '.join(frames)}" if frames else "runs, and has no cameras"

@@ -12,7 +12,7 @@ from ctxrl.core.files import write_text
 from ctxrl.datasets.artifact import Artifact, produce
 from ctxrl.datasets.checkpoints import CHECKPOINTS, finished, numbered
 from ctxrl.pipeline.commands import EvaluateOptions
-from ctxrl.pipeline.setup import set_up
+from ctxrl.pipeline.setup import set_up, split_code
 from ctxrl.reports.tables import score_cells, table
 
 log = logging.getLogger(__name__)
@@ -21,10 +21,9 @@ HISTORY = "history.jsonl"
 
 
 def evaluate(options: EvaluateOptions) -> dict[str, Any]:
-    if options.artifact and options.policy:
-        raise UsageError("the policy is named twice: give it as the argument or with --policy")
+    code = split_code(options.artifact, options.policy) if options.artifact else None
     options = options.model_copy(update={"policy": options.artifact or options.policy})
-    result = _evaluate_checkpoints(options) if options.checkpoints else _evaluate(options)
+    result = (_evaluate_checkpoints if options.checkpoints else _evaluate)(options, code)
     if options.min_success is not None:
         # A crash counts as a failure here, since the episodes that crash may be those that would fail.
         newest = result.get("history", [result])[-1]
@@ -33,8 +32,8 @@ def evaluate(options: EvaluateOptions) -> dict[str, Any]:
     return result
 
 
-def _evaluate(options: EvaluateOptions) -> dict[str, Any]:
-    setup = set_up(options)
+def _evaluate(options: EvaluateOptions, code: str | None) -> dict[str, Any]:
+    setup = set_up(options, code=code)
     if any(0 < task.official_starts < options.episodes for task in setup.tasks):
         starts = setup.tasks[0].official_starts
         log.info("a task has only %d official start states, so intervals count those, not episodes", starts)
@@ -56,7 +55,7 @@ def _evaluate(options: EvaluateOptions) -> dict[str, Any]:
     return result
 
 
-def _evaluate_checkpoints(options: EvaluateOptions) -> dict[str, Any]:
+def _evaluate_checkpoints(options: EvaluateOptions, code: str | None) -> dict[str, Any]:
     """Each is an ordinary evaluation in a subfolder. The result is the newest one's, with the history."""
     if not options.policy:
         raise UsageError("--checkpoints needs a finetune's folder")
@@ -86,7 +85,7 @@ def _evaluate_checkpoints(options: EvaluateOptions) -> dict[str, Any]:
         for steps in sorted(checkpoints.keys() - done):
             log.info("the checkpoint at %d steps", steps)
             where = {"policy": str(checkpoints[steps].path), "out": numbered(artifact.path, steps)}
-            _evaluate(options.model_copy(update=where))
+            _evaluate(options.model_copy(update=where), code)
             write_history()
             _unload_policy()
         history = write_history()

@@ -5,7 +5,7 @@ import shutil
 from typing import Any
 
 from ctxrl.backends.devices import choose_device
-from ctxrl.backends.policies import SAVED_IN, load_saved
+from ctxrl.backends.policies import SAVED_IN, USERS_CODE, load_saved
 from ctxrl.backends.tasks import benchmark_instructions
 from ctxrl.backends.vlms import load_judge
 from ctxrl.backends.vlms.offline import OfflineProposer
@@ -43,6 +43,12 @@ def finetune(options: FinetuneOptions) -> dict[str, Any]:
     options = options.model_copy(update={"device": ranks.own_device(options.device), "out": out})
     source = Artifact.open(options.artifact) if options.artifact else None
     kind = source and source.manifest.kind
+    code = (
+        options.policy
+        if options.policy and options.policy.startswith(USERS_CODE) and kind == "policy"
+        else None
+    )
+    options = options.model_copy(update={"policy": None} if code else {})
     if kind in ("demo", "history") or (kind == "policy" and options.policy):
         raise UsageError(
             f"{options.artifact} is a {kind}; start from a store, a discriminator, or one policy"
@@ -53,7 +59,7 @@ def finetune(options: FinetuneOptions) -> dict[str, Any]:
     stores = [source] if source and kind == "store" else []
     stores += [store for discriminator in discriminators for store in discriminator.parents("store")]
 
-    setup = set_up(completed(options, stores, discriminators), source)
+    setup = set_up(completed(options, stores, discriminators), source, code)
     policy = setup.served_policy("be finetuned")
     with ranks.joined(policy.identity):
         if not ranks.is_helper():

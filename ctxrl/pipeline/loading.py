@@ -9,7 +9,7 @@ from ctxrl.backends.policies import load_policy
 from ctxrl.backends.sims.revisit import with_frames
 from ctxrl.backends.workers.local import LocalWorkers
 from ctxrl.core.episode import Episode
-from ctxrl.core.protocols import Arrays, Policy, check_prompt
+from ctxrl.core.protocols import TURN, Arrays, Policy, check_prompt, has_memory
 from ctxrl.datasets.artifact import Artifact
 from ctxrl.datasets.lineage import open_store
 from ctxrl.pipeline.options import RunOptions
@@ -20,12 +20,18 @@ class LoadedPolicy:
         self.batched = cast(
             Policy, load_policy(spec, [], options.device)
         )  # Without a task, `scripted` is refused.
-        self._rng = np.random.default_rng(options.seed)
+        self._rng, self._decisions = np.random.default_rng(options.seed), 0
+
+    def reset(self) -> None:
+        """Begin a new episode, which matters to a policy with memory."""
+        self._decisions = 0
 
     def act(self, obs: Arrays, prompt: str) -> np.ndarray:
         """One observation to the actions [steps, size] that should be executed before the next."""
         check_prompt(self.batched, prompt)
         batch = {key: np.asarray(values)[None] for key, values in obs.items()}
+        batch |= {TURN: np.array([[0, self._decisions]])} if has_memory(self.batched) else {}
+        self._decisions += 1
         return self.batched.act(batch, [prompt], [self._rng])["actions"][0]
 
 

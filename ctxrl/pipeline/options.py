@@ -44,8 +44,14 @@ ReadyServer = tuple[
     dict[str, Any], Callable[[], None]
 ]  # What to print, with its `url`, and what then serves.
 
-TASK_HELP = "suite/name, suite/index or a whole suite (see 'ctxrl tasks'), or widowx://HOST:PORT. Repeatable."
-POLICY_HELP = "A policy's folder, scripted, random, pi05:CHECKPOINT or openpi://HOST:PORT."
+TASK_HELP = (
+    "suite/name, suite/index or a whole suite (see 'ctxrl tasks'), FILE.bddl or a folder of them, "
+    "or widowx://HOST:PORT. Repeatable."
+)
+POLICY_HELP = (
+    "A policy's folder, python:FILE.py:CLASS, lerobot:CHECKPOINT, pi05:CHECKPOINT, openpi://HOST:PORT, "
+    "scripted or random."
+)
 ARM_HELP = "A TOML file of an arm's limits, cameras, and mapping to the policy."
 
 

@@ -6,6 +6,7 @@ from ctxrl.backends.devices import choose_device
 from ctxrl.backends.policies import BUILT_IN, SAVED_IN, canonical_spec, load_policy, policy_artifact
 from ctxrl.backends.policies.dit.network import PRESETS
 from ctxrl.backends.policies.dit.policy import DitPolicy
+from ctxrl.backends.policies.python.policy import PythonPolicy
 from ctxrl.backends.vision import choose_encoder
 from ctxrl.core.errors import UsageError
 from ctxrl.core.finetune.per_prompt import PerPromptPolicy
@@ -40,6 +41,9 @@ def pretrain(options: PretrainOptions) -> dict[str, Any]:
         raise UsageError(
             f"{spec} has no cloning loss; leave out --policy to train a new diffusion transformer"
         )
+    if isinstance(policy, PythonPolicy) and listed:
+        policy.adopt(View("pixels", side) if (side := frame_side(stores)) else View())
+        policy.meet(listed[0][0].read(listed[0][1], "lazy").obs)
     if isinstance(policy, CloneablePolicy):
         encoder, images = encoder_of(policy), policy.view.obs == "pixels"
     else:
@@ -55,7 +59,7 @@ def pretrain(options: PretrainOptions) -> dict[str, Any]:
             "the stores hold no successful episodes to clone; try 'ctxrl collect --policy scripted'"
         )
     settings = options.recorded(
-        policy=canonical_spec(spec) if spec and not parent else None,
+        policy=canonical_spec(spec, policy) if spec and not parent else None,
         task=list(dict.fromkeys(episode.summary.task for episode in episodes)),
     )
     if not isinstance(policy, CloneablePolicy):

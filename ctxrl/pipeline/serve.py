@@ -8,7 +8,7 @@ from ctxrl.backends.policies.openpi import wire
 from ctxrl.backends.policies.openpi.server import Server, listen
 from ctxrl.backends.policies.openpi.service import Service
 from ctxrl.core.errors import UsageError
-from ctxrl.core.protocols import Demonstrator
+from ctxrl.core.protocols import Demonstrator, has_memory
 from ctxrl.pipeline.commands import ServeOptions
 from ctxrl.pipeline.options import ReadyServer
 
@@ -25,6 +25,8 @@ def serve(options: ServeOptions) -> ReadyServer:
     policy = load_policy(options.policy, [], options.device)
     if isinstance(policy, Demonstrator):
         raise UsageError("the scripted demonstrator reads the simulator, so it cannot be served")
+    if has_memory(policy):
+        raise UsageError("this policy has memory, and openpi's protocol does not say when an episode begins")
     service = Service(policy, options.seed)
     server = Server(service, options.max_batch, round(options.max_message_mb * 1e6))
     url = f"openpi://{f'[{host}]' if ':' in host else host}:{port}"

@@ -4,10 +4,12 @@ import contextlib
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from ctxrl.backends import gpus
-from ctxrl.backends.policies import canonical_spec, load_policy, policy_artifact
+from ctxrl.backends.policies import USERS_CODE, canonical_spec, load_policy, policy_artifact, runs_users_code
+from ctxrl.backends.policies.python.policy import PythonPolicy
 from ctxrl.backends.tasks import resolve_tasks, robot_driver
 from ctxrl.backends.workers import cluster
 from ctxrl.backends.workers.local import LocalWorkers
@@ -23,6 +25,7 @@ from ctxrl.datasets.index import IndexedStore
 from ctxrl.pipeline.options import MOST_DEFAULT_WORKERS, ArmOptions, NoResult, RolloutOptions
 from ctxrl.pipeline.resources import camera_workers, require_disk
 from ctxrl.pipeline.robot import RobotSetup, set_up_robot
+from ctxrl.pipeline.trial import try_out
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +40,7 @@ class Setup:
     policy_spec: str
     policy_artifact: Artifact | None
     view: View
+    workers: LocalWorkers  # The first may have loaded a task already.
     arm: RobotSetup | None = None
 
     @property
@@ -44,7 +48,7 @@ class Setup:
         return self.options.recorded(
             task=[task.name for task in self.tasks],
             instruction_source=sorted({task.instruction_source for task in self.tasks}),
-            policy=None if self.policy_artifact else canonical_spec(self.policy_spec),
+            policy=None if self.policy_artifact else canonical_spec(self.policy_spec, self.policy),
             policy_identity=self.policy.identity,
             obs=self.view.obs,
             image_size=self.view.image_size,
@@ -74,7 +78,7 @@ class Setup:
                 yield rollouts
         else:
             keep = keep_frames or self.options.keep_frames is not False
-            with _workers(self.options) as workers:
+            with _ray_workers(self.options) if self.options.ray else self.workers as workers:
                 yield WorkerRollouts(workers, IndexedStore(artifact.path), self.view, keep)
 
     @contextlib.contextmanager
@@ -101,14 +105,20 @@ class Setup:
             self.require_disk(steps, at_most=True)
 
 
-def _workers(options: RolloutOptions) -> LocalWorkers | cluster.RayWorkers:
-    if not options.ray:
-        return LocalWorkers(options.worker_count(), options.worker_timeout)
+def _ray_workers(options: RolloutOptions) -> cluster.RayWorkers:
+    assert options.ray
     room = sum(min(cpus, MOST_DEFAULT_WORKERS) for cpus in cluster.connect(options.ray))
     return cluster.RayWorkers(options.workers or max(room, 1), options.worker_timeout)
 
 
-def set_up(options: RolloutOptions, source: Artifact | None = None) -> Setup:
+def split_code(artifact: str, policy: str | None) -> str | None:
+    """Beside a policy's folder, --policy can only name the code that it runs."""
+    if policy and not (policy.startswith(USERS_CODE) and Path(artifact).is_dir()):
+        raise UsageError("the policy is named twice: give it as the argument or with --policy")
+    return policy
+
+
+def set_up(options: RolloutOptions, source: Artifact | None = None, code: str | None = None) -> Setup:
     """The policy and tasks come from the options, or else from `source` or the policy's own manifest.
 
     With --dry-run, the command ends here, before it has written anything.
@@ -135,8 +145,10 @@ def set_up(options: RolloutOptions, source: Artifact | None = None) -> Setup:
     policy = (
         arm.driver.demonstrator(arm.task.instruction)
         if arm and spec == "scripted"
-        else load_policy(spec, tasks, options.device)
+        else load_policy(spec, tasks, options.device, inherited=not options.policy, code=code)
     )
+    if code and not runs_users_code(policy):
+        raise UsageError(f"{spec} runs none of your code, so leave out --policy")
 
     for prompt in dict.fromkeys(options.prompt or task.instruction for task in tasks):
         check_prompt(policy, prompt)
@@ -149,15 +161,20 @@ def set_up(options: RolloutOptions, source: Artifact | None = None) -> Setup:
         raise UsageError("this policy reads the cameras, so it needs --obs pixels")
     if options.image_size and view.obs == "state" and not arm:
         raise UsageError("--image-size has no effect without frames; give --obs pixels")
+    if isinstance(policy, PythonPolicy):
+        policy.adopt(view)
     if view.obs == "pixels" and not arm and not options.ray:
         if tasks[0].redrawable:
-            workers = camera_workers(options.worker_count(), chosen=bool(options.workers))
-            options = options.model_copy(update={"workers": workers})
+            fitting = camera_workers(options.worker_count(), chosen=bool(options.workers))
+            options = options.model_copy(update={"workers": fitting})
         gpus.claim_for_renderers(options.device, options.worker_count())
     if arm and options.dry_run:
         arm.dry_run(policy, view)
         raise NoResult
-    return Setup(options, tasks, policy, spec, artifact, view, arm)
+    workers = LocalWorkers(options.worker_count(), options.worker_timeout)
+    if not arm:
+        try_out(tasks, policy, view, options, workers)
+    return Setup(options, tasks, policy, spec, artifact, view, workers, arm)
 
 
 def _as_chosen(task: Task, options: RolloutOptions) -> Task:

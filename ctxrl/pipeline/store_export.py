@@ -1,6 +1,5 @@
 """Write a store as one robomimic file, or as a LeRobot dataset."""
 
-import importlib.util
 import logging
 import re
 from collections.abc import Iterator, Sequence
@@ -9,11 +8,12 @@ from typing import Any
 from ctxrl.backends.sims.revisit import between_observations, can_revisit, with_frames
 from ctxrl.backends.workers.local import LocalWorkers
 from ctxrl.core.episode import Episode, Summary
-from ctxrl.core.errors import UsageError, missing_extra
+from ctxrl.core.errors import UsageError
 from ctxrl.core.evaluation import tally
 from ctxrl.core.protocols import Arrays
 from ctxrl.core.utils.progress import progress
 from ctxrl.datasets.artifact import Artifact, new_run_path
+from ctxrl.datasets.lerobot import require_pyarrow
 from ctxrl.datasets.lineage import open_store, require_one_convention
 from ctxrl.datasets.robomimic import usable, write_robomimic
 from ctxrl.datasets.store import Store
@@ -47,13 +47,12 @@ def store_export(options: StoreExportOptions) -> dict[str, Any]:
         robosuite = all(can_revisit(summary.task) for summary in summaries if usable(summary))
         write_robomimic(out, store, _every_step(store, summaries, options), robosuite)
     else:
-        if not importlib.util.find_spec("pyarrow"):
-            raise missing_extra("pyarrow, which LeRobot's format needs,", "lerobot")
-        from ctxrl.datasets.lerobot import write_lerobot
+        require_pyarrow()
+        from ctxrl.datasets.lerobot.writing import write_lerobot
 
         summaries = list(filter(usable, summaries))
         steps, fps = sum(summary.steps for summary in summaries), options.fps or _rate(summaries[0])
-        write_lerobot(out, _every_step(store, summaries, options), steps, fps)
+        write_lerobot(out, _every_step(store, summaries, options), steps, fps, options.lerobot_version)
     counts = tally(summaries)
     return {"path": str(out)} | {key: counts[key] for key in ("episodes", "steps", "successes")}
 

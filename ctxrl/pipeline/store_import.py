@@ -10,17 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from ctxrl.backends.sims.revisit import Revisit, can_revisit, run_revisit
-from ctxrl.backends.tasks import resolve_tasks
+from ctxrl.backends.tasks import resolve_tasks, robot_driver
 from ctxrl.backends.workers.local import LocalWorkers
 from ctxrl.core.episode import Episode, Summary
 from ctxrl.core.errors import UsageError, nearest
 from ctxrl.core.evaluation import tally
 from ctxrl.core.protocols import Task, View, is_image
 from ctxrl.core.utils.progress import progress
+from ctxrl.datasets import lerobot
 from ctxrl.datasets.artifact import MANIFEST, Artifact, produce
 from ctxrl.datasets.demo_file import DemoFile
 from ctxrl.datasets.lineage import open_store, require_one_convention
+from ctxrl.datasets.recordings import Recording
 from ctxrl.pipeline.commands import StoreImportOptions
+from ctxrl.pipeline.dataset_folders import DatasetFolder, is_dataset
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +39,9 @@ def open_or_import(given: str) -> Artifact:
     """A store to learn from. A file is imported under runs/, and again only if its content changes."""
     path = Path(given).expanduser()
     is_file = path.is_file() and path.name != MANIFEST
-    if is_file or (not (path / MANIFEST).exists() and any(path.glob("*.hdf5"))):
+    if is_file or (
+        not (path / MANIFEST).exists() and (any(path.glob("*.hdf5")) or (path / lerobot.INFO).exists())
+    ):
         job = Import(StoreImportOptions(files=[given]))
         out = Path("runs", f"{path.resolve().stem[:100]}-import-{job.identifier[:8]}")
         finished = (out / MANIFEST).exists() and Artifact.open(out).manifest.results is not None
@@ -62,7 +67,7 @@ def _require_learnable(artifact: Artifact, given: str) -> None:
 
 @dataclass
 class _Source:
-    file: DemoFile
+    file: Recording
     task: Task | None  # If ctxrl knows it.
     obstacle: str  # Why the simulator cannot load its states, if it cannot.
     mismatches: list[str] = field(default_factory=list)  # The same, for single episodes.
@@ -71,12 +76,14 @@ class _Source:
 class Import:
     def __init__(self, options: StoreImportOptions) -> None:
         self.options = options
-        files = [DemoFile(path, options.split) for path in _paths(options.files)]
+        self._stated = _stated_task(options.task) if options.task else None
+        files = [self._open(path) for path in _paths(options.files)]
         self._sources = [self._source(file) for file in {file.digest: file for file in files}.values()]
         self._planned = self._plan()
         summaries = [summary for _, _, summary in self._planned]
         require_one_convention(summaries)
-        self._settings = options.model_dump(mode="json", exclude={"out"}) | {
+        unset = [name for name in ("convention", "camera") if not getattr(options, name)]
+        self._settings = options.model_dump(mode="json", exclude={"out", *unset}) | {
             "task": list(dict.fromkeys(summary.task for summary in summaries)),
             "files": [
                 {
@@ -99,7 +106,7 @@ class Import:
                 for done, (source, name, summary) in enumerate(self._planned, 1):
                     if store.path(summary).exists():
                         continue
-                    if source.file.header.dialect == "ctxrl":
+                    if isinstance(source.file, DemoFile) and source.file.header.dialect == "ctxrl":
                         source.file.restore(name, summary, store)
                     else:
                         store.add(self._episode(source, name, summary, simulator))
@@ -115,7 +122,19 @@ class Import:
             )
         return artifact
 
-    def _source(self, file: DemoFile) -> _Source:
+    def _open(self, path: Path) -> Recording:
+        options = self.options
+        if path.is_dir():
+            return DatasetFolder(path, options, self._stated)
+        if options.convention or options.camera:
+            raise UsageError(
+                f"--convention and --camera are for LeRobot's and Bridge's folders, and {path} is a file"
+            )
+        if "image_size" in options.model_fields_set and options.obs != "pixels":
+            raise UsageError("--image-size has no effect without --obs pixels")
+        return DemoFile(path, options.split)
+
+    def _source(self, file: Recording) -> _Source:
         options, header = self.options, file.header
         if header.dialect == "ctxrl":
             if options.task or options.prompt or options.outcome or options.obs == "pixels":
@@ -123,8 +142,10 @@ class Import:
                     f"{file.path} is ctxrl's own, so --task, --prompt, --outcome and --obs do not apply"
                 )
             return _Source(file, None, "it needs nothing added")
-        task, obstacle = _stated_task(options.task) if options.task else _find_task(header.tasks)
-        if task:
+        task, obstacle = (self._stated, "") if self._stated else _find_task(header.tasks)
+        if task and robot_driver(task.name):  # Its convention comes with the --arm of a later run.
+            obstacle = "it is of a real arm"
+        elif task:
             convention = header.action_convention or task.action_convention
             if (convention, file.action_size) != (task.action_convention, task.action_size):
                 obstacle = (
@@ -133,6 +154,8 @@ class Import:
                 )
                 if options.task:
                     raise UsageError(f"{file.path} is not of that task: {obstacle}")
+            elif not isinstance(file, DemoFile):
+                obstacle = "it holds no simulator's states"
             elif not (can_revisit(task.name) and header.panda):
                 obstacle = "only a Panda's states in LIBERO or robosuite can be loaded"
             elif not options.simulate:
@@ -140,7 +163,7 @@ class Import:
         self._require_rendering(file, obstacle)
         return _Source(file, task, obstacle)
 
-    def _require_rendering(self, file: DemoFile, obstacle: str) -> None:
+    def _require_rendering(self, file: Recording, obstacle: str) -> None:
         if obstacle and self.options.obs == "pixels":
             raise UsageError(f"cannot render {file.path}: {obstacle}")
 
@@ -154,24 +177,27 @@ class Import:
                     summary = replace(
                         summary,
                         task=task.name,
-                        prompt=task.instruction,
-                        original_prompt=task.instruction,
+                        prompt=task.instruction or summary.prompt,  # An arm has no instruction of its own.
+                        original_prompt=task.instruction or summary.prompt,
                         action_convention=source.file.header.action_convention or task.action_convention,
                     )
                 if prompt := self.options.prompt:
                     summary = replace(
-                        summary, prompt=prompt, original_prompt=task.instruction if task else prompt
+                        summary, prompt=prompt, original_prompt=(task and task.instruction) or prompt
                     )
                 if self.options.outcome and summary.outcome == "unknown":
                     summary = replace(summary, outcome=self.options.outcome, labelled_by="operator")
-                summary = replace(summary, index=offsets[summary.task] + summary.index)
+                first = offsets[summary.task] + summary.index
+                summary = replace(
+                    summary, index=first if isinstance(source.file, DemoFile) else first_free[summary.task]
+                )
                 first_free[summary.task] = max(first_free[summary.task], summary.index + 1)
                 planned.append((source, name, summary))
         return planned
 
     def _episode(self, source: _Source, name: str, summary: Summary, simulator: LocalWorkers) -> Episode:
         episode = source.file.read(name, summary)
-        if source.obstacle or not source.task:
+        if source.obstacle or not (source.task and isinstance(source.file, DemoFile)):
             return episode
         view, scene = View(self.options.obs, self.options.image_size), source.file.scene(name)
         seen = run_revisit(
@@ -198,17 +224,17 @@ def _paths(given: Sequence[str]) -> list[Path]:
             hint = f"; the nearest is {nearest(str(path), nearby)}" if nearby else ""
             raise UsageError(f"{path} does not exist{hint}")
         found = [path] if path.is_file() else sorted([*path.glob("[!.]*.hdf5"), *path.glob("[!.]*.h5")])
-        if not found:
-            raise UsageError(f"{path} holds no .hdf5 or .h5 files")
-        paths += found
+        if not (found or is_dataset(path)):
+            raise UsageError(f"{path} holds no .hdf5 or .h5 files, LeRobot dataset or Bridge trajectories")
+        paths += found or [path]
     return paths
 
 
-def _stated_task(spec: str) -> tuple[Task, str]:
+def _stated_task(spec: str) -> Task:
     task, *others = resolve_tasks([spec])
     if others:
         raise UsageError(f"--task takes one task here, and {spec} has {1 + len(others)}")
-    return task, ""
+    return task
 
 
 def _find_task(names: Sequence[str]) -> tuple[Task | None, str]:
@@ -228,6 +254,8 @@ def _notes(source: _Source) -> Iterator[str]:
     yield f"{len(file.summaries)} episodes in {header.dialect}'s layout"
     if header.shift:
         yield "observations followed their actions, so each now goes with the next one"
+    if header.dialect == "lerobot" and not header.action_convention:
+        yield "its actions fit no task until --convention says what they mean"
     if file.left_out:
         yield f"left out {', '.join(sorted(file.left_out))}"
     if mismatches:

@@ -10,6 +10,11 @@ from ctxrl.pipeline.commands import TasksOptions
 
 
 def tasks(options: TasksOptions) -> dict[str, Any]:
+    if options.bddl:
+        found = resolve_tasks(options.suites)
+        if len(found) != 1 or not found[0].scene:
+            raise UsageError("--bddl takes one LIBERO task, such as libero_goal/5")
+        return {"bddl": catalog.problem(found[0]).text}
     listed = [
         {
             "task": task.name,

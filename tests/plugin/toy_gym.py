@@ -84,3 +84,31 @@ _register("Unbounded", actions=Box(-np.inf, np.inf))
 _register("Endless", limit=None)
 _register("Eternal", limit=10**9)
 _register("Dying", fault=lambda: os._exit(3))
+
+
+class Batched(gymnasium.Env):
+    """Like ManiSkill's, it gives tensors with a batch axis of 1, and its own wrapper drops the time limit."""
+
+    action_space = Box(-1, 1, (1,))
+    observation_space = Dict(qpos=Box(-9, 9, (1, 2)), rgb=Box(0, 255, (1, *PICTURE.shape), np.uint8))
+
+    def reset(self, seed=None, options=None):
+        import torch
+
+        self._obs, self._flag = (
+            {"qpos": torch.ones(1, 2), "rgb": torch.tensor(PICTURE)[None]},
+            torch.ones(1) > 0,
+        )
+        return self._obs, {}
+
+    def step(self, action):
+        return self._obs, 0.0, self._flag, ~self._flag, {"success": self._flag}
+
+
+class OwnLimit(gymnasium.Wrapper):
+    def __init__(self, env):
+        super().__init__(env.unwrapped)
+
+
+_own_limit = gymnasium.envs.registration.WrapperSpec("OwnLimit", "toy_gym:OwnLimit", {})
+gymnasium.register("toy/Batched-v1", Batched, max_episode_steps=LIMIT, additional_wrappers=(_own_limit,))

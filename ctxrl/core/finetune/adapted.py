@@ -12,7 +12,17 @@ import torch
 from ctxrl.core.files import write_json
 from ctxrl.core.nets.saved import Saved
 from ctxrl.core.nets.tensors import fingerprint
-from ctxrl.core.protocols import Arrays, CloneablePolicy, CloningBatch, Policy, View, check_prompt, encoder_of
+from ctxrl.core.protocols import (
+    Arrays,
+    CloneablePolicy,
+    CloningBatch,
+    Policy,
+    View,
+    check_prompt,
+    encoder_of,
+    has_memory,
+    history_of,
+)
 
 
 class Adapted[Network: Saved](ABC):
@@ -24,7 +34,7 @@ class Adapted[Network: Saved](ABC):
         self.base, self.network, self.exploring = base, network, exploring
         self.view = view if network.obs_encoder.encoder else base.view
         self.action_convention, self.instructions = base.action_convention, base.instructions
-        self.batch_size = base.batch_size
+        self.batch_size, self.has_memory, self.history = base.batch_size, has_memory(base), history_of(base)
         if isinstance(base, CloneablePolicy):
             self.horizon, self.cloning_batch = base.horizon, base.cloning_batch
             self.cloning_rate = base.cloning_rate

@@ -13,7 +13,17 @@ from pydantic import BaseModel
 
 from ctxrl.core.episode import derive_seed
 from ctxrl.core.files import write_json
-from ctxrl.core.protocols import Arrays, NoisePolicy, PlanningPolicy, Policy, View, check_prompt, keys_read_by
+from ctxrl.core.protocols import (
+    Arrays,
+    NoisePolicy,
+    PlanningPolicy,
+    Policy,
+    View,
+    check_prompt,
+    has_memory,
+    history_of,
+    keys_read_by,
+)
 
 FAMILY, TUNED, EARLIER = "per-prompt", "tuned", "earlier"
 NOISE_METHODS = {"decode": NoisePolicy, "plan": PlanningPolicy}
@@ -66,7 +76,11 @@ class PerPromptPolicy:
         self._tuned_words, traits = {_words(prompt) for prompt in self.prompts}, earlier.traits
         self.view = tuned.view if tuned.view.obs == "pixels" else traits.view
         self.action_convention, self.instructions = tuned.action_convention, tuned.instructions
-        self.batch_size = tuned.batch_size
+        self.batch_size, self.has_memory, self.history = (
+            tuned.batch_size,
+            has_memory(tuned),
+            history_of(tuned),
+        )
         keys = keys_read_by(tuned)
         self.obs_keys = sorted({*keys, *traits.obs_keys}) if keys and traits.obs_keys else None
 

@@ -13,7 +13,7 @@ import numpy as np
 from ctxrl.core.episode import Episode, EpisodeStore, Plan, Summary, derive_seed
 from ctxrl.core.errors import CtxrlError, UsageError
 from ctxrl.core.nets.vision import without_frames
-from ctxrl.core.protocols import Arrays, Demonstrator, Policy, Task, View
+from ctxrl.core.protocols import TURN, Arrays, Demonstrator, Policy, Task, View, has_memory
 from ctxrl.core.rollout.jobs import Crash, Job, Play, Request, Workers, stack
 from ctxrl.core.rollout.video import own_frames, rendered
 
@@ -191,8 +191,11 @@ def decide(
     for rows in _batches({worker: in_progress[worker].plan for worker in requests}, policy.batch_size):
         filler = next(iter(rows.values()))
         batch = [rows.get(row, filler) for row in range(policy.batch_size or len(rows))]
+        obs = stack([requests[worker] for worker in batch])
+        if has_memory(policy):
+            obs[TURN] = np.array([(worker, len(in_progress[worker].decisions)) for worker in batch])
         decided = policy.act(
-            stack([requests[worker] for worker in batch]),
+            obs,
             [in_progress[worker].plan.prompt for worker in batch],
             [in_progress[worker].plan.rng(len(in_progress[worker].decisions)) for worker in batch],
         )

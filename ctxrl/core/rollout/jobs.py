@@ -10,7 +10,7 @@ import numpy as np
 
 from ctxrl.core.episode import Episode, Outcome, Plan, Summary
 from ctxrl.core.errors import CtxrlError
-from ctxrl.core.protocols import Arrays, Demonstrator, Env, PosableEnv, Task, View, is_image
+from ctxrl.core.protocols import Arrays, Demonstrator, Env, PosableEnv, Task, View
 
 Ask = Callable[[Arrays], np.ndarray]  # An observation for the policy, and the chunk of actions it returns.
 Gate = Callable[[np.ndarray], np.ndarray | None]  # The action to take in an action's place. None ends there.
@@ -133,14 +133,15 @@ def _unreached(env: Env, tasks: tuple[Task, ...]) -> tuple[Task, ...]:
 
 
 @dataclass(frozen=True)
-class FirstFrames:
-    """Render a task's first frames, to see that it can be done."""
+class FirstObservation:
+    """Begin an episode, to see that it can be done."""
 
     task: Task
     view: View = field(default_factory=lambda: View("pixels", 64))
+    official_start: int | None = None
 
     def run(self, env: Env, ask: Ask) -> Arrays:
-        return {key: frame for key, frame in env.reset(0, None).items() if is_image(key)}
+        return env.reset(0, self.official_start)
 
 
 class Workers(Protocol):

@@ -1,6 +1,7 @@
 """A checkpoint with everything that it needs, and what finetuning has changed in it."""
 
 import dataclasses
+import functools
 import shutil
 import uuid
 from pathlib import Path
@@ -9,8 +10,10 @@ from typing import Any, Self
 import safetensors.torch
 import torch
 
+from ctxrl.backends.hub import absolute, holds
+from ctxrl.backends.policies.pi05 import lora
 from ctxrl.backends.policies.pi05 import weights as naming
-from ctxrl.backends.policies.pi05.files import find_checkpoint
+from ctxrl.backends.policies.pi05.files import find_checkpoint, holds_adapter
 from ctxrl.backends.policies.pi05.options import Options, at_commits, canonical, parse
 from ctxrl.backends.policies.pi05.recipe import RECIPE_FILE, Recipe, determine
 from ctxrl.backends.policies.pi05.text import FILE_NAMES, Prompter, find_tokenizer
@@ -38,16 +41,27 @@ class Checkpoint:
 
     @property
     def weights(self) -> Tensors:
-        return self.base | self.changed
+        return lora.merged(self.base | self.changed)
 
     @classmethod
     def open(cls, spec: str, recipe: Recipe | None = None) -> Self:
         source, options = parse(spec)
         folder, files = find_checkpoint(source)
-        base = naming.read_weights(files)
-        recipe = recipe or determine(folder, source, naming.model_of(base), options)
+        adapters = [folder] if holds_adapter(folder) and not Path(source).is_file() else []
+        adapters += [find_checkpoint(options.adapter)[0]] if options.adapter else []
+        home, name = folder, source
+        if not files:
+            home, files = find_checkpoint(base_name := absolute(lora.base_of(folder)))
+            if not (folder / "config.json").exists():  # LeRobot saves one with its adapter, but PEFT does not.
+                folder, name = home, base_name
+        base = functools.reduce(lora.with_adapter, dict.fromkeys(adapters), naming.read_weights(files))
+        recipe = recipe or determine(folder, name, naming.model_of(base), options)
         vocabulary = naming.shape_of(base, naming.EMBEDDING)[0]
-        prompter = Prompter(find_tokenizer(folder, options.tokenizer), recipe, vocabulary)
+        prompter = Prompter(
+            find_tokenizer(folder if holds(folder, FILE_NAMES) else home, options.tokenizer),
+            recipe,
+            vocabulary,
+        )
         return cls(*at_commits(source, options), recipe, prompter, base, naming.sampled_digest(base))
 
     @classmethod
@@ -93,8 +107,6 @@ class Checkpoint:
                 "openpi cannot run prompt=padded_state, mirror=false or the wrist camera first; "
                 "deploy with 'ctxrl serve'"
             )
-        if out.exists() and (out.is_file() or any(out.iterdir())):
-            raise UsageError(f"{out} is not empty; choose a new folder for --out")
         config = naming.empty_model(weights, recipe.horizon).config
         tensors = {naming.openpi_name(name): tensor.contiguous() for name, tensor in weights.items()}
         # openpi never uses the expert's head, but refuses a file without one.

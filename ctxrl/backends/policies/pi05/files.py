@@ -1,9 +1,7 @@
 """Finding a checkpoint's files, and reading its tensors."""
 
-import os
 import pickle
 import re
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,57 +22,25 @@ RLINF_WEIGHTS = (
 )
 
 
-def locate(
-    source: str, patterns: Sequence[str], what: str, is_whole: Callable[[Path], bool] | None = None
-) -> Path:
-    """A path that exists. From a Hub repository, only files that match `patterns` are downloaded.
-
-    The Hub is not asked if its cache `is_whole`, which by default takes one such file.
-    """
-    if "://" in source:
-        raise UsageError(f"cannot fetch {what} from {source}; download it, and give its path")
-    if Path(source).is_absolute():
-        if not Path(source).exists():
-            raise UsageError(f"cannot read {what}: {source} does not exist")
-        return Path(source)
-    if (folder := hub.cached(source)) and (is_whole(folder) if is_whole else hub.holds(folder, patterns)):
-        return folder
-    import huggingface_hub
-
-    huggingface_hub.logging.set_verbosity_error()
-    if not os.isatty(2):
-        huggingface_hub.utils.disable_progress_bars()
-    repository, _, revision = source.partition("@")
-    try:
-        fetched = huggingface_hub.snapshot_download(
-            repository, revision=revision or None, allow_patterns=list(patterns)
-        )
-    except Exception as error:  # The Hub and its HTTP client each have their own types.
-        reason = str(error).strip().partition("\n")[0][:200]
-        raise UsageError(f"cannot get {what} {source}, as a path or from the Hub: {reason}") from error
-    return Path(str(fetched))
-
-
 def find_checkpoint(source: str) -> tuple[Path, list[Path]]:
-    """The checkpoint's folder, and the files of its weights."""
+    """The checkpoint's folder, and the files of its weights. An adapter's folder may have none."""
     if source.startswith("gs://"):
         raise _jax_format("DOWNLOADED_FOLDER")
-    path = locate(source, CHECKPOINT_FILES, "the checkpoint", _is_downloaded)
+    path = hub.locate(source, CHECKPOINT_FILES, "the checkpoint", _is_downloaded)
     if path.is_file():
         return path.parent, [path]
     for folder in (path, path / "pretrained_model"):  # LeRobot's training keeps the model one level down.
-        if adapter := next(folder.glob("adapter_model.*"), None):
-            raise UsageError(
-                f"{adapter} is an adapter, which ctxrl does not apply; merge it into the weights, "
-                "or name the weights file itself to run without it"
-            )
-        if files := _weights_in(folder):
+        if (files := _weights_in(folder)) or holds_adapter(folder):
             return folder, files
     if (path / "params").is_dir() or (path / "_METADATA").exists():
         raise _jax_format(str(path if (path / "params").is_dir() else path.parent))
     if (path / "manifest.json").exists():
         raise UsageError(f"{path} is a ctxrl artifact; name it without pi05:")
     raise UsageError(f"{path} holds no weights: neither model.safetensors nor {RLINF_WEIGHTS[0]}")
+
+
+def holds_adapter(folder: Path) -> bool:
+    return any(folder.glob("adapter_model.*"))
 
 
 def _weights_in(folder: Path) -> list[Path]:
@@ -93,7 +59,7 @@ def _weights_in(folder: Path) -> list[Path]:
 def _is_downloaded(folder: Path) -> bool:
     """Small files come first, so a download that was cut short lacks weights."""
     files = [*folder.rglob("model*.safetensors"), *folder.rglob(RLINF_WEIGHTS[-1])]
-    return bool(files) and all(
+    return bool(files or holds_adapter(folder)) and all(
         int(shard[1]) <= len(files) for file in files if (shard := SHARD.search(file.name))
     )
 

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 from ctxrl.backends.policies.pi05 import blocks, compiler
+from ctxrl.backends.policies.pi05.lora import DOWN, UP, Factors
 from ctxrl.backends.policies.pi05.weights import VLM
 from ctxrl.core.nets import flow
 from ctxrl.core.nets.tensors import Tensors
@@ -72,10 +74,20 @@ class Network:
         self._fixed_expert = self.expert()
 
     def unfreeze(self, weights: Tensors) -> None:
-        """Train these weights, in float32: bfloat16 would round a small update away."""
+        """Train these weights, in float32: bfloat16 would round a small update away.
+
+        Of a weight that comes with factors, only those are trained.
+        """
         self._fixed_expert, self.prefix_is_frozen = None, not any(name.startswith(VLM) for name in weights)
-        for name, parameter in self.model.named_parameters():
-            if name in weights:
+        for name, parameter in list(self.model.named_parameters()):
+            if name + UP in weights:
+                parameter.data = weights[name].to(parameter)
+                factors = Factors(*(weights[name + part].to(self.device, copy=True) for part in (DOWN, UP)))
+                parametrize.register_parametrization(
+                    self.model.get_submodule(name.removesuffix(".weight")), "weight", factors, unsafe=True
+                )
+                self.trainable |= {name + DOWN: factors.down, name + UP: factors.up}
+            elif name in weights:
                 parameter.data = weights[name].to(self.device, torch.float32, copy=True)
                 self.trainable[name] = parameter.requires_grad_()
 

@@ -12,6 +12,7 @@ import torch
 from ctxrl.backends import gpus
 from ctxrl.backends.devices import choose_device
 from ctxrl.backends.openpi_keys import ACTION_SIZE, OBS_KEYS, camera_frames, state_vector
+from ctxrl.backends.policies.pi05 import lora
 from ctxrl.backends.policies.pi05.checkpoint import Checkpoint
 from ctxrl.backends.policies.pi05.engine import FULL_TRAINING_ROWS, PASS_ROWS, Engine
 from ctxrl.backends.policies.pi05.network import Network
@@ -28,6 +29,10 @@ from ctxrl.core.utils.threads import use_threads_for
 # GPU memory, from the peaks of benchmarks/pi05.py.
 WORKING_SHARE = 1.7  # Of the weights, with the activations of a rollout.
 TRAINING_BYTES = 19  # For a parameter: itself in two precisions, its gradient, and Adam's moments.
+ADAPTED_BYTES = (
+    10  # For one under LoRA, by arithmetic: its sum with the factors twice, and that sum's gradient.
+)
+LORA_RANK, LORA_RATE = 16, 10  # The second is times the rate of whole weights.
 
 
 class Pi05Policy:
@@ -44,6 +49,8 @@ class Pi05Policy:
         network = Network(
             model, weights, recipe.steps, device, _dtype(checkpoint.options.dtype, device), tuned
         )
+        if checkpoint.options.train == "lora":
+            self.cloning_rate *= LORA_RATE
         self.engine = Engine(network, recipe, int(checkpoint.options.cache_gb * 1e9), tuned)
         if checkpoint.value_head:
             restore(self.engine.value_head, checkpoint.value_head, Path(checkpoint.source))
@@ -59,7 +66,7 @@ class Pi05Policy:
     def placed(cls, checkpoint: Checkpoint, device: str) -> Self:
         """On a device that `--device` allows and that has room."""
         width = 4 if checkpoint.options.dtype == "float32" else 2
-        return cls(checkpoint, choose_device(device, WORKING_SHARE * width * _count(checkpoint.weights)))
+        return cls(checkpoint, choose_device(device, WORKING_SHARE * width * _count(checkpoint.base)))
 
     @property
     def identity(self) -> str:
@@ -110,12 +117,16 @@ class Pi05Policy:
 
     def trainable_parameters(self) -> list[torch.nn.Parameter]:
         if not self.engine.network.trainable:
-            weights, everything = self.checkpoint.weights, self.checkpoint.options.train == "full"
+            checkpoint, options = self.checkpoint, self.checkpoint.options
+            weights, everything = checkpoint.base | checkpoint.changed, options.train == "full"
             trained = {name: weights[name] for name in weights if everything or not name.startswith(VLM)}
+            need = TRAINING_BYTES * _count(trained)
+            if options.train == "lora":
+                factors = lora.new_factors(checkpoint.base, options.rank or LORA_RANK) | checkpoint.changed
+                trained = factors | {name: weights[name] for name in weights if name + lora.UP in factors}
+                need = TRAINING_BYTES * _count(factors) + ADAPTED_BYTES * _count(trained)
             if self.engine.network.device.type == "cuda":
-                gpus.claim_more(
-                    TRAINING_BYTES * _count(trained) + self.engine.cache.capacity * (not everything)
-                )
+                gpus.claim_more(need + self.engine.cache.capacity * (not everything))
             self.engine.unfreeze(trained)
         return list(self.engine.network.trainable.values())
 
@@ -135,7 +146,7 @@ class Pi05Policy:
         now.save(directory)
 
     def _changed(self) -> Tensors:
-        return self.checkpoint.changed | dict(self.engine.network.trainable)
+        return lora.in_effect(self.checkpoint.changed | dict(self.engine.network.trainable))
 
     def _sample(
         self, obs: Arrays, prompts: Sequence[str], drawn: Arrays, noise_level: float | None

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ctxrl.backends.hub import locate
 from ctxrl.backends.openpi_keys import ACTION_SIZE, STATE_SIZE, state_vector
 from ctxrl.backends.policies.pi05 import lerobot
-from ctxrl.backends.policies.pi05.files import locate, read_tensors
+from ctxrl.backends.policies.pi05.files import read_tensors
 from ctxrl.backends.policies.pi05.options import Normalisation
 from ctxrl.core.errors import UsageError
 from ctxrl.core.files import read_json

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import sentencepiece
 
+from ctxrl.backends.hub import locate
 from ctxrl.backends.openpi_keys import STATE_SIZE
-from ctxrl.backends.policies.pi05.files import locate
 from ctxrl.backends.policies.pi05.recipe import Recipe
 from ctxrl.core.errors import UsageError
 

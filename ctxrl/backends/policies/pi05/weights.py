@@ -60,6 +60,12 @@ def read_weights(files: Iterable[Path]) -> Tensors:
     return weights
 
 
+def our_name(stored: str) -> str | None:
+    """Of one weight in an adapter. None if the model has no use for it."""
+    name = WRAPPERS.sub("", stored)
+    return None if UNUSED.match(name) else _renamed(name, NAMES)
+
+
 def openpi_name(name: str) -> str:
     return _renamed(name, [(ours, theirs) for theirs, ours in NAMES])
 

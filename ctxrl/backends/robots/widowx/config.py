@@ -9,6 +9,7 @@ import numpy as np
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from ctxrl.backends.sims.panda import ACTION_CONVENTION
 from ctxrl.core.errors import UsageError, nearest
 from ctxrl.core.files import read_toml
 from ctxrl.core.prompts import tidy_prompt
@@ -106,7 +107,8 @@ class Actions(Settings):
 
 NAMED = {"widowx": Actions(), "bridge": Actions(metres=1, radians=1, open=1, closed=0)}
 # How a policy's options state its actions: by one of those names, or in full.
-Convention = Annotated[str, AfterValidator(lambda name: NAMED[name].convention if name in NAMED else name)]
+CONVENTIONS = {"libero": ACTION_CONVENTION} | {name: actions.convention for name, actions in NAMED.items()}
+Convention = Annotated[str, AfterValidator(lambda name: CONVENTIONS.get(name, name))]
 
 
 def _by_name(given: object) -> object:

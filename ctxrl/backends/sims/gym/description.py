@@ -7,6 +7,8 @@ import re
 import sys
 from typing import Any
 
+import gymnasium
+
 from ctxrl.backends.sims.gym.env import make_world
 from ctxrl.backends.sims.gym.spaces import Actions, Observations
 from ctxrl.core.errors import UsageError
@@ -19,9 +21,10 @@ def describe(name: str) -> dict[str, Any]:
     with contextlib.closing(make_world(name)) as world:
         actions, spec = Actions(name, world.action_space), world.spec
         Observations(name, world.observation_space)
-        if not spec.max_episode_steps:
+        # ManiSkill replaces Gymnasium's time limit with its own, which leaves it only in the registration.
+        if not (limit := spec.max_episode_steps or gymnasium.spec(spec.id).max_episode_steps):
             raise UsageError(f"{name} has no time limit; register it with max_episode_steps")
-        if spec.max_episode_steps > LONGEST_EPISODE:
+        if limit > LONGEST_EPISODE:
             raise UsageError(f"{name} has a time limit of over {LONGEST_EPISODE:,} steps")
         instruction = world.metadata.get("instruction")
         id_in_words = re.sub(r"(?<=[a-z])(?=[A-Z])|[-_]+", " ", spec.name).lower()
@@ -33,7 +36,7 @@ def describe(name: str) -> dict[str, Any]:
             "name": f"gym/{module}:{spec.id}" if module else f"gym/{spec.id}",
             "instruction": str(instruction or id_in_words),
             "instruction_source": "metadata" if instruction else "id",
-            "max_steps": int(spec.max_episode_steps),
+            "max_steps": int(limit),
             "action_size": actions.size,
             "action_convention": f"gym: {convention}; {actions.size} values from -1 to 1",
             "proprioception": [str(key) for key in ([sensed] if isinstance(sensed, str) else sensed)],

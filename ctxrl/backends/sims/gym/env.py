@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from ctxrl.backends.sims.gym.spaces import Actions, Observations, square
+from ctxrl.backends.sims.gym.spaces import Actions, Observations, as_array, square
 from ctxrl.core.errors import UsageError
 from ctxrl.core.protocols import Arrays, Task, View
 
@@ -77,7 +77,7 @@ class GymEnv:
         key = next((key for key in SUCCESS_KEYS if info.get(key) is not None), None)
         if key is None:
             return False
-        self._reported, flag = True, np.asarray(info[key])
+        self._reported, flag = True, as_array(info[key])
         if flag.size != 1 or flag.item() not in (0, 1):
             raise UsageError(
                 f"{self.task.name} gave info[{key!r}] = {flag.tolist()!r:.80}, not true or false"

@@ -29,8 +29,8 @@ def _is_rgb(space: spaces.Space) -> bool:
     return (
         isinstance(space, spaces.Box)
         and space.dtype == np.uint8
-        and len(space.shape) == 3
-        and 3 in (space.shape[0], space.shape[2])
+        and (len(space.shape) == 3 or space.shape[:-3] == (1,))
+        and 3 in (space.shape[-3], space.shape[-1])
     )
 
 
@@ -40,8 +40,13 @@ def _is_state(space: spaces.Space) -> bool:
     return space.is_np_flattenable and not isinstance(space, spaces.Text)
 
 
-def square(image: np.ndarray, size: int) -> np.ndarray:
-    image = np.asarray(image, np.uint8)
+def as_array(value: Any) -> np.ndarray:
+    """ManiSkill gives torch's tensors, which may lie on a GPU."""
+    return np.asarray(value.cpu() if hasattr(value, "cpu") else value)
+
+
+def square(frame: Any, size: int) -> np.ndarray:
+    image = as_array(frame).astype(np.uint8).reshape(np.shape(frame)[-3:])  # Without any batch axis of 1.
     channels_last = image if image.shape[2] == 3 else image.transpose(1, 2, 0)
     return np.asarray(Image.fromarray(channels_last).resize((size, size), Image.Resampling.BILINEAR))
 
@@ -90,7 +95,10 @@ class Observations:
         for key, (keys, space) in self._parts.items():
             value = functools.reduce(operator.getitem, keys, observation)
             if not is_image(key):
-                arrays[key] = np.array(spaces.flatten(space, value), np.float32)
+                arrays[key] = np.array(
+                    spaces.flatten(space, as_array(value) if isinstance(space, spaces.Box) else value),
+                    np.float32,
+                )
                 if not np.isfinite(arrays[key]).all():
                     raise RuntimeError(f"the observation {key!r} is not finite")
             elif image_size:

@@ -1,21 +1,26 @@
 """LIBERO's tasks by name, read without starting a simulator."""
 
 import functools
+import io
 import re
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ctxrl.backends.sims.libero import starts
+from ctxrl.backends.sims.libero.bddl import Predicate, Problem, parse
 from ctxrl.backends.sims.libero.libraries import import_benchmark
 from ctxrl.backends.sims.panda import ACTION_CONVENTION
 from ctxrl.backends.sims.panda.libraries import physics, unattended
 from ctxrl.backends.sims.robosuite.backend import TASKS as ROBOSUITE_TASKS
 from ctxrl.core.episode import derive_seed
 from ctxrl.core.errors import UsageError, unknown
-from ctxrl.core.object_poses import TABLE
-from ctxrl.core.protocols import Goal, Task
+from ctxrl.core.files import read_text
+from ctxrl.core.object_poses import MAX_OBJECTS, TABLE
+from ctxrl.core.protocols import Definition, Goal, Task
+from ctxrl.datasets import own_tasks
 
 # The step limits of openpi's evaluation. A LIBERO-PRO suite has its parent's.
 _STANDARD = {"libero_spatial": 220, "libero_object": 280, "libero_goal": 300, "libero_10": 520}
@@ -29,21 +34,6 @@ HAND_SPEEDS = (0.012,) * 3 + (0.11,) * 3  # About a quarter of the 5 cm and 0.5 
 
 # Moving parts are visible in a scene, but the task file names only whole fixtures.
 _PARTS = {"microwave": ("door", "handle"), "cabinet": ("drawer", "handle"), "stove": ("knob", "burner")}
-
-Predicate = tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Problem:
-    """A task's BDDL file."""
-
-    path: Path
-    language: str
-    categories: dict[str, str]  # Of each object and fixture.
-    objects: frozenset[str]  # Those that can be moved.
-    regions: dict[str, str]  # The object or fixture that each region lies on.
-    initial: tuple[Predicate, ...]
-    goal: tuple[Predicate, ...]
 
 
 @functools.cache
@@ -76,8 +66,14 @@ def installed_suites() -> list[str]:
 
 
 def resolve(spec: str) -> list[Task]:
-    """The tasks that `suite`, `suite/index` or `suite/name` stands for."""
+    """The tasks that `suite`, `suite/index`, `suite/name`, a BDDL file or a folder of them stands for."""
     suite, _, which = spec.partition("/")
+    if spec.endswith(".bddl"):
+        return [_describe_file(Path(spec).expanduser())]
+    if suite == own_tasks.SUITE:
+        return [_describe_own(spec)]
+    if suite not in STEP_LIMITS and (files := sorted(Path(spec).expanduser().glob("[!.]*.bddl"))):
+        return [_describe_file(path) for path in files]
     if suite in STEP_LIMITS:
         names = task_names(suite)
         if not which:
@@ -96,57 +92,75 @@ def resolve(spec: str) -> list[Task]:
     raise unknown("task", spec, [*suites, *names, *ROBOSUITE_TASKS])  # Every unclaimed name ends here.
 
 
-@functools.cache
-def problem(task_name: str) -> Problem:
-    suite, index = _locate(task_name)
-    from bddl.parsing import scan_tokens
-
-    path = Path(suite.get_task_bddl_file_path(index))
-    sections = {section[0]: section[1:] for section in scan_tokens(filename=str(path))[1:]}
-    declarations = " ".join(sections[":fixtures"] + sections[":objects"])
-    owners = [(region[0], dict(map(tuple, region[1:]))[":target"]) for region in sections[":regions"]]
-    return Problem(
-        path=path,
-        language=" ".join(sections[":language"]),
-        categories={
-            name: category
-            for names, category in re.findall(r"(.+?) - (\S+)", declarations)
-            for name in names.split()
-        },
-        objects=frozenset(" ".join(re.findall(r"(.+?) - \S+", " ".join(sections[":objects"]))).split()),
-        regions={f"{owner}_{region}": owner for region, owner in owners},
-        initial=tuple(map(tuple, sections[":init"])),
-        goal=tuple(map(tuple, sections[":goal"][0][1:])),
+def problem(task: Task) -> Problem:
+    return (
+        parse(task.definition.text, task.definition.file) if task.definition else _listed_problem(task.name)
     )
 
 
-def official_starts(task_name: str, state_size: int) -> np.ndarray:
+def bddl_file(task_name: str) -> Path:
     suite, index = _locate(task_name)
-    try:
-        states = np.asarray(suite.get_task_init_states(index))
-    except Exception as error:  # Upstream unpickles these files, which can fail in any way.
-        raise UsageError(f"cannot read the official start states of {task_name}: {error}") from error
-    if states.shape != (OFFICIAL_STARTS, state_size):
+    return Path(suite.get_task_bddl_file_path(index))
+
+
+@functools.cache
+def _listed_problem(task_name: str) -> Problem:
+    return parse(bddl_file(task_name).read_text(), str(bddl_file(task_name)))
+
+
+def start_states(task: Task, state_size: int) -> np.ndarray:
+    if task.definition:
+        states = np.load(io.BytesIO(task.definition.starts))
+    else:
+        suite, index = _locate(task.name)
+        listed, root = suite.get_task(index), import_benchmark().get_libero_path("init_states")
+        states = starts.read(Path(root, listed.problem_folder, listed.init_states_file))
+    if states.shape != (task.official_starts, state_size):
         raise UsageError(
-            f"the official start states of {task_name} have shape {states.shape}, "
-            f"but its scene needs {(OFFICIAL_STARTS, state_size)}"
+            f"the start states of {task.definition.file if task.definition else task.name} have shape "
+            f"{states.shape}, but its scene needs {(task.official_starts, state_size)}"
         )
     return states
 
 
 def _describe(task_name: str) -> Task:
     suite, index = _locate(task_name)
-    details = problem(task_name)
+    details, named = _listed_problem(task_name), suite.get_task(index).language
     # Published results prompt with the file's name. The `_task` suites changed the goal but kept the name.
     from_bddl = task_name.partition("/")[0].endswith("_task")
+    return replace(
+        _task(task_name, details, STEP_LIMITS[task_name.partition("/")[0]], OFFICIAL_STARTS),
+        instruction=details.language.lower() if from_bddl else named,
+        instruction_source="bddl" if from_bddl else "filename",
+        other_instructions=(("filename", named), ("bddl", details.language)),
+    )
+
+
+def _describe_file(path: Path) -> Task:
+    import_benchmark()
+    return _describe_own(own_tasks.define(Definition(str(path), read_text(path), starts.beside(path))))
+
+
+def _describe_own(name: str) -> Task:
+    definition = own_tasks.find(name)
+    details = parse(definition.text, definition.file)
+    if len(_slots(details)) > MAX_OBJECTS:
+        raise UsageError(f"{definition.file} has over {MAX_OBJECTS} objects and fixtures, which is the limit")
+    count = len(np.load(io.BytesIO(definition.starts))) if definition.starts else 0
+    task = _task(name, details, max(STEP_LIMITS.values()), count)
+    # Unlike the benchmark's, two files with the same objects need not place them alike.
+    return replace(task, scene=f"{derive_seed(task.scene, details.placements):08x}", definition=definition)
+
+
+def _task(name: str, details: Problem, max_steps: int, official_starts: int) -> Task:
     things = [category.replace("_", " ") for category in details.categories.values()]
     heads = [thing.split()[-1] for thing in things]
     return Task(
-        name=task_name,
-        instruction=details.language if from_bddl else suite.get_task(index).language,
-        instruction_source="bddl" if from_bddl else "filename",
-        max_steps=STEP_LIMITS[task_name.partition("/")[0]],
-        official_starts=OFFICIAL_STARTS,
+        name=name,
+        instruction=details.language,
+        instruction_source="bddl",
+        max_steps=max_steps,
+        official_starts=official_starts,
         action_size=7,
         action_convention=ACTION_CONVENTION,
         nouns=tuple(dict.fromkeys(things)),
@@ -159,13 +173,7 @@ def _describe(task_name: str) -> Task:
         objects=tuple(details.categories[name] for name in _slots(details)),
         goals=tuple(_goal(details, predicate) for predicate in details.goal),
         redrawable=True,
-        other_instructions=(("filename", suite.get_task(index).language), ("bddl", _as_written(details))),
     )
-
-
-def _as_written(details: Problem) -> str:
-    """With its capitals, which the parser drops, and which RLinf sends for LIBERO-PRO."""
-    return " ".join(details.path.read_text().partition("(:language")[2].partition(")")[0].split())
 
 
 def _slots(details: Problem) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """One LIBERO task as an `Env`. Import it after `libraries.import_simulator()`."""
 
 import functools
+import tempfile
 from typing import Any
 
 import mujoco
@@ -54,13 +55,13 @@ class LiberoStage(Stage):
 
 
 class LiberoEnv(PandaEnv):
-    _official_starts: np.ndarray | None = None
-
     def _build(self) -> Stage:
-        self.problem = catalog.problem(self.task.name)
-        self._wrapper = ControlEnv(
-            str(self.problem.path), use_camera_obs=False, has_offscreen_renderer=False, ignore_done=True
-        )
+        self.problem = catalog.problem(self.task)
+        with tempfile.NamedTemporaryFile("w", suffix=".bddl") as file:  # LIBERO takes only a path.
+            print(self.problem.text, file=file, flush=True)
+            self._wrapper = ControlEnv(
+                file.name, use_camera_obs=False, has_offscreen_renderer=False, ignore_done=True
+            )
         return LiberoStage(self._wrapper.env)
 
     def sense(self) -> Arrays:
@@ -77,12 +78,16 @@ class LiberoEnv(PandaEnv):
         known = self.world.object_states_dict  # A region of the table may be another task's alone.
         return all(
             set(goal[1:]) <= known.keys() and self.world._eval_predicate(goal)
-            for goal in catalog.problem(task.name).goal
+            for goal in catalog.problem(task).goal
         )
 
     @functools.cached_property
     def _poser(self) -> Poser:
         return Poser(self.world)
+
+    @functools.cached_property
+    def _official_starts(self) -> np.ndarray:
+        return catalog.start_states(self.task, len(self.state()))
 
     def _load(self, state: np.ndarray) -> None:
         self._wrapper.set_init_state(state)
@@ -93,8 +98,6 @@ class LiberoEnv(PandaEnv):
         if official_start is None:
             self.init_state[ARM_JOINTS] += np.random.default_rng(seed).normal(0, ARM_SPREAD, 7)
         else:
-            if self._official_starts is None:
-                self._official_starts = catalog.official_starts(self.task.name, len(self.init_state))
             self.init_state = self._official_starts[official_start].copy()
         self._load(self.init_state)
         for _ in range(SETTLING_STEPS - 1):

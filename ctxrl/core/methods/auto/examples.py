@@ -14,7 +14,7 @@ from ctxrl.core.methods.auto.layouts import Layouts, starts_of
 from ctxrl.core.methods.cloning.training import Examples, briskness
 from ctxrl.core.nets.vision import compact_for, learns_to_see, without_frames
 from ctxrl.core.object_poses import FINGERS, HAND, OBJECTS, WRIST
-from ctxrl.core.protocols import CloneablePolicy, CloningBatch, Task
+from ctxrl.core.protocols import CloneablePolicy, CloningBatch, Task, history_of
 from ctxrl.core.rollout.engine import Rollouts
 from ctxrl.core.utils.progress import progress
 
@@ -23,11 +23,11 @@ FRAMES_PER_JOB, SUCCESSES_PER_JOB = 200, 3
 
 def can_move(policy: CloneablePolicy, tasks: Sequence[Task]) -> bool:
     reads_slots = policy.view.obs == "state" and {HAND, WRIST, FINGERS, OBJECTS} <= set(policy.obs_keys)
-    return reads_slots and all(task.hand_speeds for task in tasks)
+    return reads_slots and not history_of(policy) and all(task.hand_speeds for task in tasks)
 
 
 def can_draw(policy: CloneablePolicy, tasks: Sequence[Task]) -> bool:
-    return policy.view.obs == "pixels" and all(task.scene for task in tasks)
+    return policy.view.obs == "pixels" and not history_of(policy) and all(task.scene for task in tasks)
 
 
 def tells_poses(episode: Episode) -> bool:

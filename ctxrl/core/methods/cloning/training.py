@@ -14,7 +14,7 @@ from ctxrl.core.errors import CtxrlError, UsageError
 from ctxrl.core.methods.cloning.settings import CloningSettings
 from ctxrl.core.nets.tensors import Snapshot
 from ctxrl.core.nets.vision import compact_for
-from ctxrl.core.protocols import CloneablePolicy, CloningBatch
+from ctxrl.core.protocols import CloneablePolicy, CloningBatch, history_of
 from ctxrl.core.utils.frames import concatenate
 from ctxrl.core.utils.progress import progress
 from ctxrl.core.utils.threads import coarse_products
@@ -63,6 +63,13 @@ class Examples:
                 raise UsageError(
                     f"the policy needs {missing}, which a store lacks; collect with --obs pixels"
                 )
+            if history_of(policy) and len(episode.obs_steps) < len(episode.actions):
+                raise UsageError(
+                    "the policy reads consecutive steps, but a store holds frames only of some; "
+                    "export it with --format lerobot and import that, which fills them in"
+                )
+        self._history = history_of(policy)
+        self._rows_before = np.concatenate([np.arange(len(episode.obs_steps)) for episode in episodes])
         parts = [
             compact_for(policy, {key: episode.obs[key] for key in policy.obs_keys}) for episode in episodes
         ]
@@ -96,9 +103,11 @@ class Examples:
 
     def batch(self, rows: np.ndarray, rng: np.random.Generator) -> CloningBatch:
         prompts = self.labels[rows, rng.integers(2, size=len(rows))].tolist()
-        return CloningBatch(
-            {key: values[rows] for key, values in self.obs.items()}, prompts, self.actions[rows]
-        )
+        obs = {key: values[rows] for key, values in self.obs.items()}
+        for back in range(1, self._history + 1):
+            earlier = rows - np.minimum(back, self._rows_before[rows])
+            obs |= {f"{key}/-{back}": values[earlier] for key, values in self.obs.items()}
+        return CloningBatch(obs, prompts, self.actions[rows])
 
 
 def _words(episode: Episode, step: int, labels: Labels) -> tuple[str, str]:

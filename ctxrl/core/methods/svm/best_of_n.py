@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ctxrl.core.episode import Episode
+from ctxrl.core.errors import UsageError
 from ctxrl.core.finetune.adapted import Adapted
 from ctxrl.core.finetune.context import Context
 from ctxrl.core.finetune.learner import Learner
@@ -14,7 +16,7 @@ from ctxrl.core.methods.svm.reward import Discriminator, SvmReward
 from ctxrl.core.methods.svm.settings import BestOfNSettings
 from ctxrl.core.nets.observations import ObservationEncoder
 from ctxrl.core.nets.saved import Saved
-from ctxrl.core.protocols import Arrays
+from ctxrl.core.protocols import Arrays, Policy, has_memory
 
 
 class Ranker(Saved):
@@ -51,6 +53,13 @@ class BestOfN(Learner[BestOfNSettings]):
         discriminator = reward.discriminator
         self._ranker = Ranker(discriminator.obs_encoder, self.settings.best_of, **discriminator.arguments)
         self._ranker.head = discriminator.head
+
+    @classmethod
+    def check(cls, policy: Policy, prior: Sequence[Episode]) -> None:
+        if has_memory(policy):
+            raise UsageError(
+                "best-of-n asks several times at each step, which would confuse a policy with memory"
+            )
 
     def policy(self, exploring: bool) -> BestOfNPolicy:
         return BestOfNPolicy(self.context.base, self._ranker, self.context.view)

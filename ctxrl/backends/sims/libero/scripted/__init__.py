@@ -12,9 +12,7 @@ from ctxrl.core.protocols import Env, Task, View
 
 def refusal(task: Task) -> str | None:
     """Why the scripts cannot do a task, or None if they can."""
-    if task.name.partition("/")[0] not in catalog.STEP_LIMITS:
-        return "it is not a LIBERO task"
-    return obstacle(catalog.problem(task.name))
+    return obstacle(catalog.problem(task)) if task.scene else "it is not a LIBERO task"
 
 
 @dataclass(frozen=True)

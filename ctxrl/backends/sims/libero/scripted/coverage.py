@@ -1,6 +1,6 @@
 """Which goals the scripts can reach, judged from a task's BDDL file alone."""
 
-from ctxrl.backends.sims.libero.catalog import Predicate, Problem
+from ctxrl.backends.sims.libero.bddl import Predicate, Problem
 
 # By the last word of a category, so that LIBERO-PRO's recoloured objects count too.
 HELD_BY_RIM = {"bowl", "mug"}

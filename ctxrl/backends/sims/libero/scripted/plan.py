@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ctxrl.backends.sims.libero.catalog import Predicate, Problem
+from ctxrl.backends.sims.libero.bddl import Predicate, Problem
 from ctxrl.backends.sims.libero.scripted import fixtures, objects
 from ctxrl.backends.sims.libero.scripted.coverage import kind
 from ctxrl.backends.sims.libero.scripted.scene import LiberoScene

@@ -5,7 +5,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from ctxrl.backends.sims.libero.catalog import Predicate, Problem
+from ctxrl.backends.sims.libero.bddl import Predicate, Problem
 from ctxrl.backends.sims.panda.scripted.scene import Boxes, Pose, Scene, turn
 
 
