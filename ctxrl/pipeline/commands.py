@@ -263,9 +263,13 @@ class StoreExportOptions(Command):
     lerobot_version: Annotated[Literal["3.0", "2.1"], BeforeValidator(_bare_version)] = setting(
         "3.0", "3.0, or 2.1, which openpi reads."
     )
+    libero_keys: bool = setting(
+        False, "Lay frames and state out as LeRobot's own LIBERO datasets do, which lerobot-eval expects."
+    )
 
     def unused(self) -> dict[str, str]:
-        return {} if self.format == "lerobot" else {"lerobot_version": "without --format lerobot"}
+        names = () if self.format == "lerobot" else ("lerobot_version", "libero_keys")
+        return dict.fromkeys(names, "without --format lerobot")
 
 
 class WidowxHomeOptions(Command):

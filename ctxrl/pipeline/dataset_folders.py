@@ -75,7 +75,7 @@ class DatasetFolder:
             self._renames.get(key, key): self._frames(rows) if is_image(key) else rows
             for key, rows in episode.obs.items()
         }
-        return replace(episode, obs=_libero_observations(obs) if self._is_libero else obs)
+        return replace(episode, obs=_from_libero_keys(obs) if self._is_libero else obs)
 
     def _open_lerobot(self, convention: str | None) -> None:
         lerobot.require_pyarrow()
@@ -86,8 +86,12 @@ class DatasetFolder:
         if cameras_fit and (folder.size_of("robot_state"), folder.action_size) == (8, 7):
             tasks = _libero_tasks()
             prompts = {each.prompt for each in folder.summaries.values()}
-            self._is_libero = convention == CONVENTIONS["libero"] or prompts <= tasks.keys()
-            for name, summary in folder.summaries.items() if self._is_libero else ():
+            says_so = CONVENTIONS["libero"] in (convention, folder.header.action_convention)
+            self._is_libero = says_so or prompts <= tasks.keys()
+            unnamed = (
+                self._is_libero and not folder.header.action_convention
+            )  # ctxrl's export names its tasks.
+            for name, summary in folder.summaries.items() if unnamed else ():
                 folder.summaries[name] = replace(summary, task=tasks.get(summary.prompt, summary.task))
         # Those copies of LIBERO say 10 steps a second, though they hold all 20.
         rate = re.search(r"([\d.]+) Hz", convention or "")
@@ -135,7 +139,14 @@ def _libero_tasks() -> dict[str, str]:
         return {}
 
 
-def _libero_observations(obs: Arrays) -> Arrays:
+def to_libero_keys(obs: Arrays) -> Arrays:
+    from ctxrl.backends.openpi_keys import camera_frames, state_vector  # It imports torch.
+
+    scene, wrist = camera_frames(obs)[:, :, :, ::-1].swapaxes(0, 1)
+    return {"image_image": scene, "image2_image": wrist, "robot_state": state_vector(obs)}
+
+
+def _from_libero_keys(obs: Arrays) -> Arrays:
     position, rotation, fingers = np.split(obs["robot_state"], [3, 6], axis=1)
     frames = {key: rows for key, rows in obs.items() if is_image(key)}
     return frames | {HAND: position, WRIST: quaternions(rotation), FINGERS: fingers}

@@ -18,6 +18,7 @@ from ctxrl.datasets.lineage import open_store, require_one_convention
 from ctxrl.datasets.robomimic import usable, write_robomimic
 from ctxrl.datasets.store import Store
 from ctxrl.pipeline.commands import StoreExportOptions
+from ctxrl.pipeline.dataset_folders import to_libero_keys
 
 log = logging.getLogger(__name__)
 
@@ -84,5 +85,5 @@ def _every_step(
                 if unseen.any() and options.fill == "simulate":
                     for key, rows in between_observations(episode, unseen, simulator).items():
                         obs[key][unseen] = rows
-            yield episode, obs
+            yield episode, to_libero_keys(obs) if options.libero_keys else obs
             update(done, "")

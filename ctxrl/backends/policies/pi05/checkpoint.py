@@ -52,7 +52,9 @@ class Checkpoint:
         home, name = folder, source
         if not files:
             home, files = find_checkpoint(base_name := absolute(lora.base_of(folder)))
-            if not (folder / "config.json").exists():  # LeRobot saves one with its adapter, but PEFT does not.
+            if not (
+                folder / "config.json"
+            ).exists():  # LeRobot saves one with its adapter, but PEFT does not.
                 folder, name = home, base_name
         base = functools.reduce(lora.with_adapter, dict.fromkeys(adapters), naming.read_weights(files))
         recipe = recipe or determine(folder, name, naming.model_of(base), options)

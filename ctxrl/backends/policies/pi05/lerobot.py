@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ctxrl.backends.openpi_keys import IMAGE_SIZE, STATE_SIZE
-from ctxrl.backends.policies.pi05.files import read_map
+from ctxrl.backends.policies.pi05.files import holds_adapter, read_map
 from ctxrl.core.errors import UsageError
 
 Fields = dict[str, Any]
@@ -48,7 +48,7 @@ def is_lerobot(config: Fields) -> bool:
 def require_supported(folder: Path, config: Fields) -> None:
     """Whatever the preset: no option can make up for these."""
     for name, value in FIXED.items():
-        if config.get(name) not in (None, value):
+        if config.get(name) not in (None, value) and not (name == "use_peft" and holds_adapter(folder)):
             raise UsageError(
                 f"{folder / 'config.json'} sets {name} to {config[name]}, which is not supported"
             )
