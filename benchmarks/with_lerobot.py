@@ -108,7 +108,7 @@ def trained(folder, new, kind="act"):
 
 
 def action_gap(folder, new, checkpoint, steps=2 * CHUNK):
-    """The largest difference between ctxrl's actions and LeRobot's, on the same observations and randomness."""
+    """The largest difference between ctxrl's actions and LeRobot's, on the same inputs and randomness."""
     root, policy = export(folder, "3.0"), library.load_policy(f"lerobot:{checkpoint}?python={new}")
     episode, rng, ours, draws = imported(root)[0], np.random.default_rng(0), [], []
     shape = getattr(policy.batched, "noise_shape", None)

@@ -88,11 +88,13 @@ compare = _function("compare", commands.CompareOptions, results.Comparison)
 
 
 @_as_a_command()
-def load_policy(policy: str | os.PathLike[str], device: str = "auto", seed: int = 0) -> "LoadedPolicy":
+def load_policy(policy: Any, device: str = "auto", seed: int = 0) -> "LoadedPolicy":
     """Anything that --policy takes, but for `scripted`."""
     from ctxrl.pipeline.loading import LoadedPolicy
 
-    return LoadedPolicy(os.fspath(policy), parse(RunOptions, {"device": device, "seed": seed}, None, ""))
+    return LoadedPolicy(
+        os.fspath(_named(policy)), parse(RunOptions, {"device": device, "seed": seed}, None, "")
+    )
 
 
 def open_store(path: str | os.PathLike[str]) -> "OpenStore":

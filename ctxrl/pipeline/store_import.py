@@ -83,6 +83,10 @@ class Import:
         summaries = [summary for _, _, summary in self._planned]
         require_one_convention(summaries)
         unset = [name for name in ("convention", "camera") if not getattr(options, name)]
+        if "image_size" not in options.model_fields_set and not all(
+            isinstance(file, DemoFile) for file in files
+        ):
+            unset.append("image_size")  # A dataset's frames keep their size.
         self._settings = options.model_dump(mode="json", exclude={"out", *unset}) | {
             "task": list(dict.fromkeys(summary.task for summary in summaries)),
             "files": [

@@ -6,6 +6,7 @@ import os
 import socket
 import tempfile
 import weakref
+from abc import ABC, abstractmethod
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -23,7 +24,7 @@ class MissingKeyError(UsageError):
         self.key = key
 
 
-class Link:
+class Link(ABC):
     """`name` is what messages call the policy."""
 
     def __init__(self, name: str) -> None:
@@ -38,8 +39,8 @@ class Link:
         message = f"{self.name}: {' '.join(reply['fault'].split())[:500]}"
         raise MissingKeyError(message, reply["key"]) if reply.get("key") else UsageError(message)
 
-    def _exchange(self, method: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        raise NotImplementedError
+    @abstractmethod
+    def _exchange(self, method: str, arguments: dict[str, Any]) -> dict[str, Any]: ...
 
 
 class ObjectLink(Link):

@@ -56,6 +56,8 @@ class Spec:
             source = _absolute(source)
         elif not path and any(Path(source.partition(".")[0] + end).exists() for end in ("", ".py")):
             path = str(Path.cwd())
+        if options.path and (prefix == LEROBOT or Path(source).is_absolute()):
+            raise UsageError("the policy option path has no effect without a module")
         return cls(prefix, source, name, options.model_copy(update={"python": python, "path": path}))
 
     def __str__(self) -> str:
