@@ -100,7 +100,8 @@ def problem(task: Task) -> Problem:
 
 def bddl_file(task_name: str) -> Path:
     suite, index = _locate(task_name)
-    return Path(suite.get_task_bddl_file_path(index))
+    with unattended():
+        return Path(suite.get_task_bddl_file_path(index))
 
 
 @functools.cache
@@ -113,7 +114,8 @@ def start_states(task: Task, state_size: int) -> np.ndarray:
         states = np.load(io.BytesIO(task.definition.starts))
     else:
         suite, index = _locate(task.name)
-        listed, root = suite.get_task(index), import_benchmark().get_libero_path("init_states")
+        with unattended():
+            listed, root = suite.get_task(index), import_benchmark().get_libero_path("init_states")
         states = starts.read(Path(root, listed.problem_folder, listed.init_states_file))
     if states.shape != (task.official_starts, state_size):
         raise UsageError(

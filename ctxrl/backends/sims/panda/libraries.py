@@ -66,6 +66,8 @@ def import_quietly(module: str) -> ModuleType:
 
             adapt_robosuite()
             return importlib.import_module(module)
+    except ModuleNotFoundError as error:  # A checkout of LIBERO does not bring what it imports.
+        raise UsageError(f"the simulator needs the module {error.name}; install it") from error
     except (ImportError, OSError, AttributeError) as error:
         raise UsageError(f"the simulator cannot load ({error}); on a bare server, run: {APT_LINE}") from error
     finally:
