@@ -18,9 +18,9 @@ from study_runs import stage
 
 import ctxrl as library
 
-SUITE, TASK, SIDE, CHUNK = "libero_goal", 8, 64, 8
+SUITE, TASK, SIDE, CHUNK = "libero_90", 33, 64, 8
 WHERE = ("--task", f"{SUITE}/{TASK}")
-DEMONSTRATIONS, UPDATES, TESTS, TIMED = 3, 300, 20, 4
+DEMONSTRATIONS, UPDATES, TESTS, TIMED = 2, 30, 10, 4
 NEW_BACKBONE = {"pretrained_backbone_weights": "null"}
 SMALL = {
     "act": {"chunk_size": CHUNK, "dim_model": 64, "n_heads": 4, "dim_feedforward": 256, "n_encoder_layers": 1}
@@ -141,16 +141,16 @@ def act(folder, new, old):
     base = (*WHERE, "--policy", f"lerobot:{checkpoint}?python={new}")
     budget = (
         "--steps",
-        2500,
+        1500,
         "--time-limit",
-        150,
+        160,
         "--clone-updates",
-        600,
+        400,
         "--clone-batch",
-        12,
+        9,
         "--no-reclone",
     )
-    quick = ("--drawn-frames", 2000, "--image-encoder", "thumbnail", "--checkpoints", 0)
+    quick = ("--drawn-frames", 1000, "--image-encoder", "thumbnail", "--checkpoints", 0)
     tuned = stage(folder / "tuned", "finetune", demonstrations(folder)["path"], *base, *budget, *quick)
     if not (back := folder / "back").exists():
         ctxrl("export", tuned["path"], "--weights-only", "--out", back)
