@@ -36,28 +36,34 @@ RIVALS = {True: ("pde-bridge", "pde"), False: ("dsrl-svm", "residual-svm")}  # B
 
 
 def frames(folder):
-    """CPU time and likeness of a pair of frames, along one motion."""
+    """CPU time for a pair of frames along one motion, and a draft's likeness. `whole` has every triangle."""
     found = {}
     for name in ("libero_object/0", "libero_goal/0", "libero_10/0"):
         (task,) = resolve_tasks([name])
-        seconds, errors = {False: [], True: []}, []
-        with contextlib.closing(make_env(task, View("pixels", 128))) as env:
+        with contextlib.closing(make_env(task, View("pixels", 128))) as env, contextlib.ExitStack() as held:
+            from ctxrl.backends.sims.panda.camera import Renderer
+            from ctxrl.backends.sims.panda.env import CAMERAS
+
             env.reset(0, None)
+            renderers = {
+                kind: held.enter_context(contextlib.closing(Renderer(env.world.sim, 128, kind == "draft")))
+                for kind in ("whole", "exact", "draft")
+            }
+            renderers["whole"]._culler = None
+            seconds, errors = {kind: [] for kind in renderers}, []
             for _ in range(11):
                 env.step(np.array([0.5, 0.2, -0.7, 0, 0, 0, -1]), observe=False)
-                seen = []
-                for draft, times in seconds.items():
+                seen = {}
+                for kind, renderer in renderers.items():
                     started = time.process_time()
-                    pair = env.look(draft)
-                    times.append(time.process_time() - started)
-                    seen.append(THUMBNAILS(np.array(list(pair.values()))).astype(float))
-                errors.append(np.square(seen[0] - seen[1]).mean())
-        exact, draft = (1000 * float(np.mean(times[1:])) for times in seconds.values())
-        found[name] = {
-            "exact_ms": exact,
-            "draft_ms": draft,
-            "psnr": 10 * math.log10(255**2 / np.mean(errors)),
-        }
+                    seen[kind] = np.array([renderer.frame(camera) for camera in CAMERAS])
+                    seconds[kind].append(time.process_time() - started)
+                assert np.array_equal(seen["whole"], seen["exact"])
+                errors.append(
+                    np.square(THUMBNAILS(seen["exact"]).astype(float) - THUMBNAILS(seen["draft"])).mean()
+                )
+        found[name] = {f"{kind}_ms": 1000 * float(np.mean(times[1:])) for kind, times in seconds.items()}
+        found[name]["psnr"] = 10 * math.log10(255**2 / np.mean(errors))
     return found
 
 

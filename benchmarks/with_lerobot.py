@@ -60,10 +60,14 @@ def export(folder, version):
     return out
 
 
-def imported(dataset):
+def store_of(dataset):
     if not (out := Path(f"{dataset}-store")).exists():
         ctxrl("store", "import", dataset, "--out", out)
-    store = library.open_store(out)
+    return out
+
+
+def imported(dataset):
+    store = library.open_store(store_of(dataset))
     return [store[number] for number in range(len(store))]
 
 
@@ -128,7 +132,7 @@ def others(folder, new, old):
     found = {}
     for kind in ("diffusion", "smolvla"):
         base, back = f"lerobot:{trained(folder, new, kind)}?python={new}", folder / f"{kind}-back"
-        options = ("--policy", base, "--updates", 2, "--clone-batch", 2)
+        options = ("--policy", base, "--updates", 2, "--clone-batch", 4)
         cloned = stage(folder / f"{kind}-cloned", "pretrain", export(folder, "3.0"), *options)
         if not back.exists():
             ctxrl("export", cloned["path"], "--out", back)
@@ -139,19 +143,13 @@ def others(folder, new, old):
 def act(folder, new, old):
     checkpoint = trained(folder, new)
     base = (*WHERE, "--policy", f"lerobot:{checkpoint}?python={new}")
-    budget = (
-        "--steps",
-        1500,
-        "--time-limit",
-        160,
-        "--clone-updates",
-        400,
-        "--clone-batch",
-        9,
-        "--no-reclone",
+    # So few updates fit the demonstrations, but not the spread of moved layouts.
+    options = (
+        "--steps 1000 --time-limit 120 --rollouts-only --clone-updates 1300 --clone-batch 9 --no-reclone"
     )
-    quick = ("--drawn-frames", 1000, "--image-encoder", "thumbnail", "--checkpoints", 0)
-    tuned = stage(folder / "tuned", "finetune", demonstrations(folder)["path"], *base, *budget, *quick)
+    options += " --image-encoder thumbnail --checkpoints 0"
+    shown = store_of(export(folder, "3.0"))
+    tuned = stage(folder / "tuned", "finetune", shown, *base, *options.split())
     if not (back := folder / "back").exists():
         ctxrl("export", tuned["path"], "--weights-only", "--out", back)
     policies = {"before": base, "exported": (*WHERE, "--policy", f"lerobot:{back}?python={new}")}
