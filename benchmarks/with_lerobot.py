@@ -6,6 +6,7 @@ the same folder to go on.
 """
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -20,7 +21,7 @@ import ctxrl as library
 
 SUITE, TASK, SIDE, CHUNK = "libero_90", 33, 64, 8
 WHERE = ("--task", f"{SUITE}/{TASK}")
-DEMONSTRATIONS, UPDATES, TESTS, TIMED = 2, 30, 10, 4
+DEMONSTRATIONS, UPDATES, TESTS, TIMED = 2, 30, 10, 3
 NEW_BACKBONE = {"pretrained_backbone_weights": "null"}
 SMALL = {
     "act": {"chunk_size": CHUNK, "dim_model": 64, "n_heads": 4, "dim_feedforward": 256, "n_encoder_layers": 1}
@@ -168,16 +169,19 @@ def act(folder, new, old):
 
 
 def speed(folder, new, old):
-    """Whole commands, each with two simulators, on the same start states and at the same resolution."""
+    """Whole commands, each on one core, with the same start states and resolution."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
     checkpoint, out = trained(folder, new), folder / f"timed-{time.time_ns()}"
     policy = f"lerobot:{checkpoint}?python={new}"
-    ours = ctxrl("eval", policy, *WHERE, "--episodes", TIMED, "--workers", 2, "--out", out / "ctxrl")
+    ours = ctxrl("eval", policy, *WHERE, "--episodes", TIMED, "--workers", 1, "--out", out / "ctxrl")
     scene = ("--env.type=libero", f"--env.task={SUITE}", f"--env.task_ids=[{TASK}]")
     frames = (f"--env.observation_height={SIDE}", f"--env.observation_width={SIDE}")
-    episodes = (f"--eval.n_episodes={TIMED}", "--eval.batch_size=2", f"--output_dir={out / 'lerobot'}")
+    episodes = (f"--eval.n_episodes={TIMED}", "--eval.batch_size=1", f"--output_dir={out / 'lerobot'}")
     started = time.perf_counter()
     run(Path(new).with_name("lerobot-eval"), f"--policy.path={checkpoint}", *scene, *frames, *episodes)
     seconds, scores = time.perf_counter() - started, json.loads((out / "lerobot/eval_info.json").read_text())
+    os.sched_setaffinity(0, cores)
     return {
         "ctxrl": {key: ours[key] for key in ("seconds", "successes", "env_steps")},
         "lerobot": {"seconds": seconds, "successes": round(scores["overall"]["pc_success"] * TIMED / 100)},

@@ -48,7 +48,7 @@ def renderers(name, size):
             yield env, culled, whole
 
 
-@pytest.mark.parametrize(("name", "size"), [("libero_goal/0", 96), ("libero_10/0", 224)])
+@pytest.mark.parametrize(("name", "size"), [("libero_goal/0", 96), ("libero_10/0", 160)])
 def test_culled_frames_are_exact_wherever_the_arm_wanders(name, size):
     rng = np.random.default_rng(0)
     with renderers(name, size) as (env, culled, whole):

@@ -13,8 +13,8 @@ from stores import make_artifact, random_episode
 
 from ctxrl.core.episode import Label
 from ctxrl.core.errors import UsageError
-from ctxrl.datasets import lerobot
 from ctxrl.datasets.artifact import Artifact
+from ctxrl.datasets.lerobot import writing
 from ctxrl.datasets.lineage import training_episodes
 from ctxrl.datasets.store import Store
 
@@ -88,7 +88,7 @@ def test_robomimics_own_loader_reads_an_export():
 
 
 def test_the_lerobot_dataset_holds_every_frame_and_true_statistics(monkeypatch):
-    monkeypatch.setattr(lerobot, "FILES_PER_CHUNK", 2)
+    monkeypatch.setattr(writing, "FILES_PER_CHUNK", 2)
     episodes = [
         random_episode(
             index, ["success", "failure"][index % 2], 3 + index, frames=True, prompt=f"try {index % 3}"

@@ -16,6 +16,7 @@ from ctxrl.core.nets.tensors import Tensors
 CONFIG, WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 DOWN, UP = ".lora_down", ".lora_up"  # After a weight's name. It changes by up @ down.
 UNSUPPORTED = ("use_dora", "fan_in_fan_out", "lora_bias", "layer_replication", "alora_invocation_tokens")
+LEAVING_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # Of PEFT's ways to begin.
 PEFT_NAME = re.compile(r"(?:base_model\.model\.)?(.+?)(?:\.lora_([AB]))?\.(weight|bias)")
 
 
@@ -82,11 +83,7 @@ def with_adapter(weights: Tensors, folder: Path) -> Tensors:
         raise UsageError(
             f"{folder / CONFIG} sets {name}, which ctxrl does not apply; merge the adapter first"
         )
-    if isinstance(method := config.get("init_lora_weights"), str) and method not in (
-        "gaussian",
-        "eva",
-        "orthogonal",
-    ):
+    if (method := config.get("init_lora_weights", True)) not in LEAVING_THE_BASE:
         raise UsageError(
             f"{folder / CONFIG} began with {method}, which changes the base too; merge the adapter first"
         )
@@ -95,8 +92,7 @@ def with_adapter(weights: Tensors, folder: Path) -> Tensors:
         module, factor, kind = (
             found.groups() if (found := PEFT_NAME.fullmatch(stored)) else (stored, None, "")
         )
-        name = our_name(f"{module.removesuffix('.base_layer')}.{kind}")
-        if name is None:
+        if not (name := our_name(f"{module.removesuffix('.base_layer')}.{kind}") or ""):
             continue
         axes = {"A": slice(1, 2), "B": slice(1), None: slice(None)}[factor]
         if (

@@ -34,14 +34,12 @@ class Renderer:
         self._camera = mujoco.MjvCamera()
         self._camera.type = mujoco.mjtCamera.mjCAMERA_FIXED
 
-        faces, shown = Faces.of(model), self._options.geomgroup[model.geom_group] > 0
-        if draft:
-            faces = faces.simplified(model)
-            faces.upload(model, self._context)
-        self._faces, samples = faces, _software_samples()
-        self._culler = (
-            Culler(model, faces, shown, size, samples) if samples and can_cull(model, shown) else None
-        )
+        self._faces, shown = Faces.of(model), self._options.geomgroup[model.geom_group] > 0
+        self._culler: Culler | None = None
+        if draft:  # Its faces are too few to repay culling.
+            self._faces.simplified(model).upload(model, self._context)
+        elif (samples := _software_samples()) and can_cull(model, shown):
+            self._culler = Culler(model, self._faces, shown, size, samples)
         self._checked = False  # Against a drawing of every face.
 
     def _open(self, size: int, samples: int) -> None:
