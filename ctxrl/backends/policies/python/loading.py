@@ -1,5 +1,6 @@
 """From a spec to a running policy. None of its code runs before it is known to be what the user named."""
 
+import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -66,9 +67,8 @@ def open_saved(directory: Path, device: str, code: str | None) -> PythonPolicy:
 
 
 def _untrusted(spec: Spec, reason: str) -> UsageError:
-    return UsageError(
-        f"this artifact's policy {reason}; if you trust it, give --policy '{spec.updated(sha256=None)}'"
-    )
+    quoted = shlex.quote(str(spec.updated(sha256=None)))  # It is the artifact's text, and may be pasted.
+    return UsageError(f"this artifact's policy {reason}; if you trust it, give --policy {quoted}")
 
 
 def _checkpoint(source: str) -> Path:
